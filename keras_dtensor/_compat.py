@@ -1,0 +1,252 @@
+"""Every use of Keras's private API, for Keras 3.15 and 3.16. Each has a contract test."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import keras
+from keras.src import backend
+from keras.src.backend.common import global_state, masking, stateless_scope, variables
+from keras.src.optimizers.base_optimizer import BaseOptimizer
+from keras.src.saving import serialization_lib
+from keras.src.trainers.data_adapters import array_slicing, data_adapter_utils
+from keras.src.trainers.epoch_iterator import EpochIterator
+from keras.src.utils import python_utils
+
+__all__ = ["BaseOptimizer", "serialization_lib"]
+
+# Initialisers and `keras.random` both look their functions up in this module at call time.
+backend_random = backend.random
+get_mask = masking.get_keras_mask
+set_mask = masking.set_keras_mask
+in_stateless_scope = stateless_scope.in_stateless_scope
+pythonify_logs = python_utils.pythonify_logs
+train_validation_split = array_slicing.train_validation_split
+class_weight_to_sample_weights = data_adapter_utils.class_weight_to_sample_weights
+
+
+# Variables
+
+
+class StoredElsewhere(keras.Variable):
+    """A variable whose subclass, not Keras, stores the value."""
+
+    def _load(self) -> Any:
+        raise NotImplementedError
+
+    def _store(self, value: Any) -> None:
+        raise NotImplementedError
+
+    @property
+    def _value(self) -> Any:
+        return self._load()
+
+    @_value.setter
+    def _value(self, value: Any) -> None:
+        if value is not None:  # Keras writes None to mean "not made yet"
+            self._store(value)
+
+    def _direct_assign(self, value: Any) -> None:
+        self._store(value)
+
+    def _seen(self, load: Callable[[], Any]) -> Any:
+        """The value as Keras shows it: a stateless scope's own if it has one, autocast."""
+        scope = stateless_scope.get_stateless_scope()
+        value = None if scope is None else scope.get_current_value(self)
+        return self._maybe_autocast(load() if value is None else value)
+
+
+# The methods through which a variable gets its first value.
+INITIALIZE_FROM_VALUE = "_initialize"
+INITIALIZE_FROM_INITIALIZER = "_initialize_with_initializer"
+
+
+def storage_dtype(variable: keras.Variable) -> str:
+    """The dtype as stored; `variable.dtype` changes under mixed precision."""
+    return variable._dtype
+
+
+def set_shape(variable: keras.Variable, shape: Sequence[int]) -> None:
+    variable._shape = tuple(shape)
+
+
+def plain_value(variable: keras.Variable) -> Any:
+    """An ordinary variable's backend value, or None while it waits to be initialised."""
+    return vars(variable).get("_value")
+
+
+def set_plain_value(variable: keras.Variable, value: Any) -> None:
+    vars(variable)["_value"] = value
+
+
+def pending_initializer(variable: keras.Variable) -> Any:
+    return variable._initializer
+
+
+def drop_plain_value(variable: keras.Variable) -> None:
+    """Forget what Keras stored or meant to store, once the value lives elsewhere."""
+    vars(variable).pop("_value", None)
+    variable._layout = None
+    variable._initializer = None
+
+
+def prune_pending() -> None:
+    """Take variables that have a value off Keras's list of those to initialise later."""
+    pending = global_state.get_global_attribute("uninitialized_variables", [])
+    waiting = [variable for variable in pending if variable._initializer is not None]
+    global_state.set_global_attribute("uninitialized_variables", waiting)
+
+
+def initialize_pending() -> None:
+    variables.initialize_all_variables()
+
+
+def creators() -> list[Any]:
+    """The objects inside whose name scopes a variable is being made, outermost first."""
+    stack = global_state.get_global_attribute("name_scope_stack", [])
+    return list({id(scope.caller): scope.caller for scope in stack if scope.caller}.values())
+
+
+@contextlib.contextmanager
+def without_stock_distribution() -> Iterator[None]:
+    """Keep a global `keras.distribution` from adding its own layouts."""
+    stock = keras.distribution.distribution()
+    keras.distribution.set_distribution(None)
+    try:
+        yield
+    finally:
+        keras.distribution.set_distribution(stock)
+
+
+def stock_layout_map(distribution: keras.distribution.ModelParallel) -> Any:
+    return distribution._layout_map
+
+
+# Layers
+
+
+def sublayers(layer: keras.Layer) -> list[keras.Layer]:
+    return [sub for sub in layer._layers if not isinstance(sub, keras.layers.InputLayer)]
+
+
+def own_weights(layer: keras.Layer) -> list[keras.Variable]:
+    return [*layer._trainable_variables, *layer._non_trainable_variables]
+
+
+def own_seeds(layer: keras.Layer) -> list[keras.Variable]:
+    return [generator.state for generator in layer._seed_generators]
+
+
+def layer_path(layer: keras.Layer) -> str:
+    """`layer.path`, which Keras leaves unset for layers that need no build."""
+    return f"{layer._parent_path}/{layer.name}" if layer._parent_path else layer.name
+
+
+def symbolic_outputs(layer: keras.Layer) -> list[list[keras.KerasTensor]]:
+    """The flat outputs of each call of `layer` in a Functional graph."""
+    return [node.outputs for node in layer._inbound_nodes]
+
+
+def may_add_weights(layer: keras.Layer) -> bool:
+    return not layer.built and not python_utils.is_default(type(layer).build)
+
+
+def inside_layer_call() -> bool:
+    return global_state.get_global_attribute("current_call_ctx") is not None
+
+
+def added_losses(layer: keras.Layer) -> list[Any]:
+    """What `add_loss` collected in `layer` and below it during the last call."""
+    return [loss for sub in layer._flatten_layers() for loss in sub._losses]
+
+
+def set_added_losses(layer: keras.Layer, losses: Sequence[Any]) -> None:
+    layer._clear_losses()
+    layer._losses.extend(losses)
+
+
+# Optimizers
+
+APPLY_GRADIENTS = "_backend_apply_gradients"
+VARIABLE_KEY = "_var_key"
+
+
+def optimized_variables(optimizer: keras.Optimizer) -> list[keras.Variable]:
+    return list(optimizer._trainable_variables)
+
+
+# The trainer
+
+CACHED_VALIDATION = "_use_cached_eval_dataset"
+
+
+def require_compiled(model: keras.Model, method: str) -> None:
+    model._assert_compile_called(method)
+
+
+def first_epoch(model: keras.Model, requested: int) -> int:
+    """BackupAndRestore moves the start of `fit`."""
+    return model._initial_epoch or requested
+
+
+def should_validate(model: keras.Model, epoch: int, frequency: Any) -> bool:
+    return model._should_eval(epoch, frequency)
+
+
+def final_logs(model: keras.Model, logs: Any) -> dict[str, Any]:
+    return pythonify_logs(model._get_metrics_result_or_logs(logs))
+
+
+def logs_as_list(model: keras.Model, logs: dict[str, Any]) -> Any:
+    return model._flatten_metrics_in_order(logs)
+
+
+def is_built(model: keras.Model) -> bool:
+    return all(layer.built for layer in model._flatten_layers())
+
+
+def is_ready(model: keras.Model) -> bool:
+    """Whether the layers, and what `compile` added, all have their variables."""
+    parts = (model._compile_loss, model._compile_metrics, model.optimizer)
+    return is_built(model) and all(part is None or part.built for part in parts)
+
+
+def build_layers(model: keras.Model, *args: Any, **kwargs: Any) -> None:
+    """Create the model's variables, but leave them waiting for their values."""
+    with keras.StatelessScope(initialize_variables=False):
+        backend.compute_output_spec(model, *args, **kwargs)
+
+
+def build_compiled_parts(model: keras.Model, batch: Any) -> None:
+    model._symbolic_build(data_batch=batch)
+
+
+def watches_batches(callbacks: keras.callbacks.CallbackList) -> bool:
+    """Whether anything in `callbacks` runs around each batch."""
+    if type(callbacks) is not keras.callbacks.CallbackList:
+        return True
+    base = keras.callbacks.Callback
+    hooks = [name for name in dir(base) if name.startswith("on_") and "batch" in name]
+    return any(
+        getattr(getattr(callback, name), "__func__", None) is not getattr(base, name)
+        for callback in callbacks.callbacks
+        for name in hooks
+    )
+
+
+class Epochs(EpochIterator):
+    """Keras's bookkeeping of epochs, yielding `(first step, last step, iterator)`."""
+
+    wrap: Callable[[Iterator[Any]], Iterator[Any]]
+
+    def _get_iterator(self) -> Iterator[Any]:
+        return self.wrap(self.host_batches())
+
+    def __next__(self) -> tuple[int, int, Any]:
+        return next(self._epoch_iterator)
+
+    def host_batches(self) -> Iterator[Any]:
+        # A generator, so that nothing is shuffled or started until a batch is needed.
+        yield from self.data_adapter.get_numpy_iterator()

@@ -1,0 +1,65 @@
+"""The storage behind one sharded variable."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numpy as np
+
+from ..sharding import Layout, blocks
+from ..sharding.blocks import Shard, Source
+from .protocols import Spec, Store
+
+S = TypeVar("S", bound=Store)
+
+
+class Cell:
+    """A value on a mesh, held by one engine's store at a time and moved when another asks."""
+
+    def __init__(
+        self, spec: Spec, layout: Layout, kind: type[Store], source: Source, identity: Any = None
+    ) -> None:
+        self.shape, self.dtype = spec
+        self.layout = layout
+        # What the backend must keep constant over the variable's life.
+        self.identity = identity
+        self.stores: dict[type[Store], Store] = {}
+        self.retired = False
+        self._live = self._made(kind)
+        self._live.fill(source)
+
+    def store(self, kind: type[S]) -> S:
+        """The store of this kind, up to date. The previous one gives up its memory."""
+        if self.retired:
+            raise RuntimeError("a variable was resharded while a step that uses it was running.")
+        previous = self._live
+        if type(previous) is not kind:
+            store = self._made(kind)
+            store.fill(self.source())
+            self._live = store
+            previous.release()
+        return cast(S, self._live)
+
+    def shards(self) -> list[Shard]:
+        return self._live.shards()
+
+    def source(self) -> Source:
+        return blocks.from_shards(self.shards(), self.dtype)
+
+    def numpy(self) -> np.ndarray:
+        return self.source()(blocks.whole(self.shape))
+
+    def write(self, source: Source) -> None:
+        self._live.fill(source)
+
+    def retire(self) -> None:
+        """Free the memory of a cell that its variable has left."""
+        self.retired = True
+        self._live.release()
+
+    def _made(self, kind: type[Store]) -> Store:
+        if kind not in self.stores:
+            make = cast(Callable[[Spec, Layout, Any], Store], kind)
+            self.stores[kind] = make(Spec(self.shape, self.dtype), self.layout, self.identity)
+        return self.stores[kind]

@@ -1,0 +1,5 @@
+"""Keras on JAX."""
+
+from .adapter import Adapter
+
+__all__ = ["Adapter"]

@@ -1,0 +1,89 @@
+"""The `Backend` for JAX: state is sharded `jax.Array`s, and steps run under XLA."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import jax
+import keras
+import numpy as np
+
+from ...sharding import Layout, Mesh, blocks
+from ...sharding.blocks import Source
+from ..cell import Cell
+from ..protocols import Batch, Program, Spec, StepFunction
+from ..xla import arrays
+from ..xla.arrays import XlaStore
+from ..xla.executor import XlaProgram
+from . import tracer
+
+
+class Adapter:
+    engines: tuple[str, ...] = ("xla",)
+    builds_before_stepping = True
+
+    def __init__(self, engine: str, virtual_cpus: int | None) -> None:
+        if keras.config.is_nnx_enabled():
+            raise RuntimeError("keras_dtensor does not support NNX. Unset KERAS_NNX_ENABLED.")
+        if not jax.config.jax_threefry_partitionable:
+            raise RuntimeError(
+                "random values would depend on the mesh. Leave jax_threefry_partitionable on."
+            )
+        arrays.start("cpu" if virtual_cpus else None, virtual_cpus)
+
+    def device_count(self) -> int:
+        return len(arrays.devices())
+
+    def check_mesh(self, mesh: Mesh) -> None:
+        arrays.jax_mesh(mesh)
+
+    def new_cell(self, variable: Any, spec: Spec, layout: Layout, source: Source) -> Cell:
+        return Cell(Spec(spec.shape, self.input_dtype(spec.dtype)), layout, XlaStore, source)
+
+    def native(self, cell: Cell) -> Any:
+        array = cell.store(XlaStore).array
+        if array.shape == cell.shape:
+            return array
+        layout = blocks.even_layout(cell.shape, cell.layout)
+        with self.eagerly():
+            return arrays.from_shards(cell.shape, layout, cell.source())
+
+    operand = native
+
+    def plain(self, cell: Cell, trainable: bool) -> Any:
+        return jax.numpy.asarray(cell.numpy())
+
+    def source(self, value: Any, dtype: np.dtype) -> Source | None:
+        if isinstance(value, jax.Array):
+            return blocks.from_shards(arrays.local_shards(value), dtype)
+        return None
+
+    def settle(self, cells: Sequence[Cell]) -> None:
+        pass  # nothing to do: a jax.Array never changes
+
+    def input_dtype(self, dtype: np.dtype) -> np.dtype:
+        if dtype.kind in "OSU":
+            raise ValueError(
+                "a batch holds strings, which models on JAX can't take. Turn them into numbers "
+                "in the input pipeline, for example with dataset.map(vectorizer)."
+            )
+        return jax.dtypes.canonicalize_dtype(dtype)
+
+    def is_traced(self, values: Sequence[Any]) -> bool:
+        return any(isinstance(value, jax.core.Tracer) for value in values)
+
+    def eagerly(self) -> AbstractContextManager[Any]:
+        return jax.core.eval_context()
+
+    def step(self, model: Any, kind: str, data: Any) -> Any:
+        return tracer.step(model, kind, data)
+
+    def compile(
+        self, function: StepFunction, batch: Batch, cells: Sequence[Cell], engine: str
+    ) -> Program:
+        return XlaProgram(tracer.trace(function, batch, cells), batch)
+
+    def shutdown(self) -> None:
+        jax.clear_caches()

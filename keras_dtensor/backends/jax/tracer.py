@@ -1,0 +1,103 @@
+"""Turns a function that assigns Keras variables into a pure JAX function."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.extend.core
+import jax.numpy as jnp
+
+from ...sharding import Axes, EngineError, Mesh
+from ..cell import Cell
+from ..protocols import Batch, PureStep, StepFunction, tracing
+from ..xla.arrays import sharding
+
+
+class JaxTrace:
+    def __init__(self, mesh: Mesh, values: dict[Cell, Any]) -> None:
+        self._mesh = mesh
+        self.values = values
+
+    def read(self, cell: Cell, trainable: bool) -> Any:
+        if cell not in self.values:
+            # A stand-in; the step is traced again with this cell among its inputs.
+            self.values[cell] = jax.lax.full(cell.shape, 0, cell.dtype)
+        return self.values[cell]
+
+    def write(self, cell: Cell, value: Any) -> None:
+        self.values[cell] = jnp.asarray(value, cell.dtype)
+
+    def pin(self, tensor: Any, axes: Axes) -> Any:
+        if not isinstance(tensor, jax.Array):  # sparse
+            return tensor
+        return jax.lax.with_sharding_constraint(tensor, sharding(self._mesh, axes))
+
+    def layer_called(self, layer: Any, inputs: Any, outputs: Any) -> Any:
+        return outputs
+
+
+def trace(function: StepFunction, batch: Batch, expected: Sequence[Cell]) -> PureStep:
+    cells = list(expected)
+    graph, found = _record(function, batch, cells)
+    if found != cells:
+        cells = found
+        graph, found = _record(function, batch, cells)
+    if found != cells:
+        raise EngineError("the step creates new variables each time it runs. Make them in build().")
+
+    jaxpr = graph.jaxpr
+    consumed = {id(v) for equation in jaxpr.eqns for v in equation.invars}
+    consumed.update(id(v) for i, v in enumerate(jaxpr.outvars) if i >= len(cells))
+    written = [i for i in range(len(cells)) if jaxpr.outvars[i] is not jaxpr.invars[i]]
+    consumed.update(id(jaxpr.outvars[i]) for i in written)
+    read = sorted({i for i in range(len(cells)) if id(jaxpr.invars[i]) in consumed} - set(written))
+
+    def apply(state: Sequence[Any], inputs: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        given = dict(zip(written + read, state, strict=True))
+        values = [
+            given[i] if i in given else jax.lax.full(cell.shape, 0, cell.dtype)
+            for i, cell in enumerate(cells)
+        ]
+        results = jax.extend.core.jaxpr_as_fun(graph)(*values, *inputs)
+        return [results[i] for i in written], list(results[len(cells) :])
+
+    return PureStep([cells[i] for i in written], [cells[i] for i in read], apply)
+
+
+def _record(function: StepFunction, batch: Batch, cells: list[Cell]) -> tuple[Any, list[Cell]]:
+    values: dict[Cell, Any] = {}
+
+    def pure(state: list[Any], inputs: list[Any]) -> Any:
+        values.update(zip(cells, state, strict=True))
+        tracing.current = JaxTrace(batch.mesh, values)
+        try:
+            outputs = function(inputs)
+        finally:
+            tracing.current = None
+        return [values[cell] for cell in cells], outputs
+
+    graph = jax.make_jaxpr(pure)(
+        [jax.ShapeDtypeStruct(cell.shape, cell.dtype) for cell in cells],
+        [jax.ShapeDtypeStruct(*spec) for spec in batch.specs],
+    )
+    return graph, list(values)
+
+
+def step(model: Any, kind: str, data: Any) -> Any:
+    """Call one of Keras's stateless JAX steps on the variables, and assign what it returns."""
+    groups = [model.trainable_variables, model.non_trainable_variables]
+    if kind == "train":
+        groups.append(model.optimizer.variables if model.optimizer is not None else [])
+    if kind != "predict":
+        groups.append(model.metrics_variables)
+    before = tuple([variable.value for variable in group] for group in groups)
+    outputs, after = getattr(model, f"{kind}_step")(tuple(list(g) for g in before), data)
+    if kind == "predict":
+        after = (before[0], after)
+    for group in zip(groups, before, after, strict=True):
+        for variable, old, new in zip(*group, strict=True):
+            if new is not old:
+                variable.assign(new)
+    return outputs

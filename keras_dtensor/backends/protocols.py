@@ -1,0 +1,173 @@
+"""What the fit loop, initialisation and resharding need from a backend."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+import numpy as np
+
+from ..sharding import Layout, Mesh
+from ..sharding.blocks import Shard, Source
+from ..sharding.layout import Axes, Shape
+
+if TYPE_CHECKING:
+    from .cell import Cell
+
+# In the axes of a pin: the engine may split this dimension as it likes.
+FREE = "?"
+
+# Takes a batch's flat tensors, may assign variables, and returns flat tensors.
+StepFunction = Callable[[Sequence[Any]], list[Any]]
+
+
+class Spec(NamedTuple):
+    shape: Shape
+    dtype: np.dtype
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The arrays that a step is compiled for. Those `rows` long are split over `axes`."""
+
+    specs: tuple[Spec, ...]
+    rows: int | None
+    mesh: Mesh
+    axes: tuple[str, ...]
+
+    def layout(self, spec: Spec) -> Layout:
+        if spec.shape and spec.shape[0] == self.rows:
+            return Layout((self.axes, *[None] * (len(spec.shape) - 1)), self.mesh)
+        return Layout.replicated(self.mesh, len(spec.shape))
+
+
+class Arrays(Protocol):
+    """Global arrays made of per-device shards, padded where the layout does not divide them."""
+
+    def from_shards(self, shape: Shape, layout: Layout, source: Source) -> Any: ...
+
+    def local_shards(self, array: Any) -> list[Shard]: ...
+
+
+class Store(Protocol):
+    """One engine's copy of a cell's value."""
+
+    def fill(self, source: Source) -> None: ...
+
+    def shards(self) -> list[Shard]: ...
+
+    def release(self) -> None: ...
+
+
+class Trace(Protocol):
+    """A step that is being traced. Variables and layers talk to it instead of to devices."""
+
+    def read(self, cell: Cell, trainable: bool) -> Any: ...
+
+    def write(self, cell: Cell, value: Any) -> None: ...
+
+    def pin(self, tensor: Any, axes: Axes) -> Any:
+        """`tensor`, and its gradient, laid out as `axes` say."""
+
+    def layer_called(self, layer: Any, inputs: Any, outputs: Any) -> Any:
+        """The outputs to go on with."""
+
+
+@dataclass(frozen=True)
+class PureStep:
+    """A traced step without side effects, ready for an executor.
+
+    `apply(state, batch)` takes the values of `written + read` in their true shapes, and gives the
+    new values of `written` and the step's outputs.
+    """
+
+    written: Sequence[Cell]
+    read: Sequence[Cell]
+    apply: Callable[[Sequence[Any], Sequence[Any]], tuple[list[Any], list[Any]]]
+
+
+class Result(Protocol):
+    """The flat outputs of a step that may still be running."""
+
+    def check(self) -> None:
+        """Raise what the step found wrong with its input; it has then changed nothing."""
+
+    def lazy(self) -> list[Any]:
+        """Values that `float` and `np.asarray` accept, without waiting where possible."""
+
+    def numpy(self) -> list[np.ndarray]: ...
+
+    def tensors(self) -> list[Any]:
+        """Tensors of the Keras backend."""
+
+
+class Program(Protocol):
+    """A compiled step."""
+
+    cells: Sequence[Cell]
+    # The work that the engine could not split.
+    replicated: set[str]
+
+    def temporary_bytes(self) -> int | None:
+        """Working memory per device, if the compiler tells."""
+
+    def stage(self, arrays: Sequence[np.ndarray]) -> Callable[[], Result]:
+        """Start moving a batch to the devices. Calling the result runs the step on it."""
+
+
+class Backend(Protocol):
+    """A Keras backend with its engines."""
+
+    # The engines that may run a step, in order of preference.
+    engines: tuple[str, ...]
+    # Whether stock Keras builds every model before its first step.
+    builds_before_stepping: bool
+
+    def device_count(self) -> int: ...
+
+    def check_mesh(self, mesh: Mesh) -> None: ...
+
+    def new_cell(self, variable: Any, spec: Spec, layout: Layout, source: Source) -> Cell: ...
+
+    def native(self, cell: Cell) -> Any:
+        """What `variable.value` is: a `jax.Array` or a `DVariable`, in the true shape."""
+
+    def operand(self, cell: Cell) -> Any:
+        """The value in a form that mixes with ordinary tensors, outside our steps."""
+
+    def plain(self, cell: Cell, trainable: bool) -> Any:
+        """The value as an ordinary Keras variable stores it."""
+
+    def source(self, value: Any, dtype: np.dtype) -> Source | None:
+        """A reader for one of the backend's own arrays; None for anything else."""
+
+    def settle(self, cells: Sequence[Cell]) -> None:
+        """Bring up to date the native objects that a user may be holding."""
+
+    def input_dtype(self, dtype: np.dtype) -> np.dtype: ...
+
+    def is_traced(self, values: Sequence[Any]) -> bool:
+        """Whether `values` belong to a trace, so that no compiled step can be run on them."""
+
+    def eagerly(self) -> AbstractContextManager[Any]:
+        """Step out of any trace."""
+
+    def step(self, model: Any, kind: str, data: Any) -> Any:
+        """Run the model's train, test or predict step inside a trace, assigning its variables."""
+
+    def compile(
+        self, function: StepFunction, batch: Batch, cells: Sequence[Cell], engine: str
+    ) -> Program:
+        """Trace `function`, which is expected to use `cells` and may find others."""
+
+    def shutdown(self) -> None: ...
+
+
+class _Tracing(threading.local):
+    current: Trace | None = None
+
+
+tracing = _Tracing()

@@ -1,0 +1,1 @@
+"""XLA's SPMD partitioner and runtime, reached through JAX. Both Keras backends use it."""

@@ -1,0 +1,85 @@
+"""Every use of JAX's MLIR internals. Each has a contract test."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import Primitive
+from jax.extend.mlir import hlo_to_stablehlo, ir
+from jax.extend.mlir.dialects import func, stablehlo
+from jax.interpreters import mlir
+
+_call_hlo = Primitive("call_hlo")
+_call_hlo.multiple_results = True
+_call_hlo.def_abstract_eval(lambda *args, hlo, results: results)
+
+
+def _lower_call_hlo(context: Any, *args: Any, hlo: bytes, results: Any) -> Any:
+    module = ir.Module.parse(hlo_to_stablehlo(hlo))
+    types = ir.SymbolTable(module.operation)["main"].type.results
+    into = context.module_context
+    name = mlir.merge_mlir_modules(into.module, "step", module, dst_symtab=into.symbol_table)
+    return func.CallOp(types, ir.FlatSymbolRefAttr.get(name), list(args)).results
+
+
+mlir.register_lowering(_call_hlo, _lower_call_hlo)
+
+
+def call_hlo(hlo: bytes, args: Sequence[Any], results: Sequence[tuple[Any, Any]]) -> list[Any]:
+    """Call a serialised HLO module, whose results have these shapes and dtypes, inside a jit."""
+    avals = tuple(jax.core.ShapedArray(shape, dtype) for shape, dtype in results)
+    return _call_hlo.bind(*args, hlo=hlo, results=avals)
+
+
+def operations(lowered: Any, names: Sequence[str]) -> Iterator[Any]:
+    """The operations with these names. Edits to them reach `lowered.compile()`."""
+    module = lowered.compiler_ir()
+    found = []
+
+    def visit(operation: Any) -> Any:
+        if operation.name in names:
+            found.append(operation)
+        return ir.WalkResult.ADVANCE
+
+    module.operation.walk(visit)
+    with module.context:
+        yield from found
+
+
+def constrain_operand(operation: Any, position: int, sharding: str) -> Any:
+    """Pass one operand through a Shardy constraint, given in Shardy's text form."""
+    value = operation.operands[position]
+    operation.operands[position] = ir.Operation.create(
+        "sdy.sharding_constraint",
+        results=[value.type],
+        operands=[value],
+        attributes={"sharding": ir.Attribute.parse(f"#sdy.sharding<{sharding}>")},
+        ip=ir.InsertionPoint(operation),
+        loc=operation.location,
+    ).result
+
+
+def bypass(operation: Any) -> None:
+    """Remove a one-in, one-out operation."""
+    operation.result.replace_all_uses_with(operation.operands[0])
+    operation.erase()
+
+
+def custom_call(operation: Any) -> tuple[str, str]:
+    """A custom call's target and its configuration, if that is text."""
+    attributes = operation.attributes
+    config = attributes["backend_config"] if "backend_config" in attributes else None  # noqa: SIM401
+    text = config.value if isinstance(config, ir.StringAttr) else ""
+    return attributes["call_target_name"].value, text
+
+
+def contracted_dimensions(convolution: Any) -> tuple[int, int]:
+    """The dimension that a convolution sums over, besides its window, in each operand."""
+    numbers = stablehlo.ConvDimensionNumbers(convolution.attributes["dimension_numbers"])
+    return numbers.input_feature_dimension, numbers.kernel_input_feature_dimension
+
+
+def operand_shape(operation: Any, position: int) -> tuple[int, ...]:
+    return tuple(operation.operands[position].type.shape)

@@ -1,0 +1,115 @@
+"""Compiles a pure step for a mesh and runs it on the cells' arrays."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ...sharding import Layout, blocks
+from ...sharding.layout import Shape
+from ..cell import Cell
+from ..protocols import Batch, PureStep
+from . import constraints
+from .arrays import XlaStore, sharding
+
+# Enough to keep the devices busy, and few enough that Ctrl-C is prompt and memory is bounded.
+STEPS_IN_FLIGHT = 2
+
+
+class XlaResult:
+    def __init__(self, arrays: list[jax.Array]) -> None:
+        self._arrays = arrays
+
+    def check(self) -> None:
+        pass
+
+    def lazy(self) -> list[Any]:
+        return self._arrays
+
+    def numpy(self) -> list[np.ndarray]:
+        return [np.array(array) for array in self._arrays]
+
+    def tensors(self) -> list[Any]:
+        return self._arrays
+
+
+class XlaProgram:
+    def __init__(self, step: PureStep, batch: Batch, *, x64: bool = False) -> None:
+        self.replicated: set[str] = set()
+        self.cells: Sequence[Cell] = [*step.written, *step.read]
+        self._step = step
+        self._precision = functools.partial(jax.enable_x64, True) if x64 else contextlib.nullcontext
+        self._in_flight: collections.deque[Any] = collections.deque()
+        layouts = [batch.layout(spec) for spec in batch.specs]
+        self._inputs = [_stored(*s, to) for s, to in zip(batch.specs, layouts, strict=True)]
+        self._input_shardings = [spec.sharding for spec in self._inputs]
+        written, read = (
+            [_stored(cell.shape, cell.dtype, cell.layout) for cell in cells]
+            for cells in (step.written, step.read)
+        )
+
+        def run(written: list[Any], read: list[Any], inputs: list[Any]) -> Any:
+            cells = zip([*written, *read], self.cells, strict=True)
+            new, outputs = step.apply(
+                [_trim(x, cell.shape, cell.layout) for x, cell in cells],
+                [_trim(x, s.shape, to) for x, s, to in zip(inputs, batch.specs, layouts, strict=True)],
+            )
+            return [_pad(jnp, x, old.shape) for x, old in zip(new, written, strict=True)], outputs
+
+        with self._precision():
+            jitted = jax.jit(
+                run, donate_argnums=0, out_shardings=([s.sharding for s in written], None)
+            )
+            lowered = jitted.lower(written, read, self._inputs)
+            constraints.apply(lowered, batch.mesh)
+            self.compiled = lowered.compile()
+
+    def temporary_bytes(self) -> int | None:
+        return self.compiled.memory_analysis().temp_size_in_bytes
+
+    def stage(self, arrays: Sequence[np.ndarray]) -> Callable[[], XlaResult]:
+        padded = [_pad(np, x, spec.shape) for x, spec in zip(arrays, self._inputs, strict=True)]
+        with self._precision():
+            return functools.partial(self._run, jax.device_put(padded, self._input_shardings))
+
+    def _run(self, inputs: list[jax.Array]) -> XlaResult:
+        if len(self._in_flight) == STEPS_IN_FLIGHT:
+            self._in_flight.popleft().block_until_ready()
+        written = [cell.store(XlaStore) for cell in self._step.written]
+        read = [cell.store(XlaStore).array for cell in self._step.read]
+        with self._precision():
+            new, outputs = self.compiled([store.array for store in written], read, inputs)
+        for store, array in zip(written, new, strict=True):
+            store.array = array
+        if outputs:
+            self._in_flight.append(outputs[0])
+        return XlaResult(outputs)
+
+
+def _stored(shape: Shape, dtype: np.dtype, layout: Layout) -> jax.ShapeDtypeStruct:
+    placed = sharding(layout.mesh, layout.axes)
+    return jax.ShapeDtypeStruct(blocks.padded_shape(shape, layout), dtype, sharding=placed)
+
+
+def _trim(array: Any, shape: Shape, layout: Layout) -> Any:
+    """Drop the padding, so that the step never sees it.
+
+    XLA stores an unevenly split array with this same padding, so no data moves.
+    """
+    if array.shape == shape:
+        return array
+    trimmed = array[blocks.whole(shape)]
+    return jax.lax.with_sharding_constraint(trimmed, sharding(layout.mesh, layout.axes))
+
+
+def _pad(numpy: Any, array: Any, shape: Shape) -> Any:
+    if array.shape == shape:
+        return array
+    return numpy.pad(array, [(0, n - m) for n, m in zip(shape, array.shape, strict=True)])

@@ -1,0 +1,9 @@
+"""Values that say where arrays live. Nothing here imports a framework."""
+
+from .errors import EngineError, LayoutError
+from .layout import Axes, Layout
+from .layout_map import LayoutMap
+from .mesh import Mesh
+from .plan import Placement, Plan
+
+__all__ = ["Axes", "EngineError", "Layout", "LayoutError", "LayoutMap", "Mesh", "Placement", "Plan"]

@@ -1,0 +1,116 @@
+"""Arithmetic on the rectangular blocks of a split array.
+
+Data moves between layouts, engines and files as a `Source`: a function that returns any block of
+the global array. No step of that needs the whole array.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .layout import Index, Layout, Shape, names_in
+
+# Returns memory that nobody else holds, because engines may adopt it without a copy.
+Source = Callable[[Index], np.ndarray]
+
+
+class Shard(NamedTuple):
+    """One device's block. `fetch` brings it to the host, perhaps as a view of device memory."""
+
+    where: Index
+    fetch: Callable[[], np.ndarray]
+
+
+def whole(shape: Shape) -> Index:
+    return tuple(slice(0, size) for size in shape)
+
+
+def extent(index: Index) -> Shape:
+    return tuple(part.stop - part.start for part in index)
+
+
+def padded_shape(shape: Shape, layout: Layout) -> Shape:
+    """`shape` with each dimension rounded up to a multiple of its number of pieces."""
+    return tuple(n * parts for n, parts in zip(layout.shard_shape(shape), layout.parts, strict=True))
+
+
+def device_indices(shape: Shape, layout: Layout) -> list[Index]:
+    """Each device's block of the padded array, in the mesh's row-major order."""
+    sizes, shard = layout.mesh.shape, layout.shard_shape(shape)
+    indices = []
+    for position in itertools.product(*map(range, sizes.values())):
+        at = dict(zip(sizes, position, strict=True))
+        index = []
+        for axis, length in zip(layout.axes, shard, strict=True):
+            piece = 0
+            for name in names_in(axis):
+                piece = piece * sizes[name] + at[name]
+            index.append(slice(piece * length, (piece + 1) * length))
+        indices.append(tuple(index))
+    return indices
+
+
+def distinct(indices: Iterable[Index]) -> list[tuple[Index, list[int]]]:
+    """Each different block once, with the positions of its replicas."""
+    groups: dict[tuple[int, ...], tuple[Index, list[int]]] = {}
+    for position, index in enumerate(indices):
+        groups.setdefault(tuple(part.start for part in index), (index, []))[1].append(position)
+    return list(groups.values())
+
+
+def overlap(a: Index, b: Index) -> Index:
+    """The intersection, which may be empty."""
+    starts = [max(x.start, y.start) for x, y in zip(a, b, strict=True)]
+    return tuple(slice(s, max(s, min(x.stop, y.stop))) for s, x, y in zip(starts, a, b, strict=True))
+
+
+def within(index: Index, outer: Index) -> Index:
+    """`index` counted from the corner of `outer`."""
+    return tuple(slice(i.start - o.start, i.stop - o.start) for i, o in zip(index, outer, strict=True))
+
+
+def assemble(index: Index, dtype: np.dtype, shards: Iterable[Shard]) -> np.ndarray:
+    """The block `index`, copied out of the shards that cover it."""
+    block = np.empty(extent(index), dtype)
+    for shard in shards:
+        common = overlap(index, shard.where)
+        if 0 not in extent(common):
+            block[within(common, index)] = shard.fetch()[within(common, shard.where)]
+    return block
+
+
+def from_shards(shards: Sequence[Shard], dtype: np.dtype) -> Source:
+    unique = [shards[positions[0]] for _, positions in distinct(s.where for s in shards)]
+    return lambda index: assemble(index, dtype, unique)
+
+
+def from_array(array: Any, dtype: np.dtype) -> Source:
+    """A source over anything sliceable; an HDF5 dataset is read block by block."""
+    return lambda index: np.array(array[index], dtype, order="C")
+
+
+def cut(shape: Shape, layout: Layout, source: Source) -> Iterator[tuple[np.ndarray, list[int]]]:
+    """Each different shard, padded with zeros, with the positions of the devices that hold it."""
+    for index, positions in distinct(device_indices(shape, layout)):
+        real = tuple(slice(min(i.start, n), min(i.stop, n)) for i, n in zip(index, shape, strict=True))
+        missing = [(0, a - b) for a, b in zip(extent(index), extent(real), strict=True)]
+        yield (source(real) if real == index else np.pad(source(real), missing)), positions
+
+
+def even_layout(shape: Shape, layout: Layout) -> Layout:
+    """The nearest layout that needs no padding, for showing a padded array in its true shape.
+
+    The axes of an indivisible dimension move to a free dimension that they divide, if any.
+    """
+    axes = list(layout.axes)
+    for dim, parts in enumerate(layout.parts):
+        if shape[dim] % parts:
+            free = [d for d, axis in enumerate(axes) if axis is None and shape[d] % parts == 0]
+            if free:
+                axes[free[0]] = axes[dim]
+            axes[dim] = None
+    return Layout(axes, layout.mesh)

@@ -1,0 +1,104 @@
+"""How one array is split over a mesh."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from .errors import LayoutError
+from .mesh import Mesh
+
+Axis = str | tuple[str, ...] | None
+Axes = tuple[Axis, ...]
+Shape = tuple[int, ...]
+Index = tuple[slice, ...]
+
+
+def names_in(axis: Axis) -> tuple[str, ...]:
+    """The mesh axes that split one dimension, major first."""
+    return () if axis is None else (axis,) if isinstance(axis, str) else axis
+
+
+def parse_axes(axes: Any) -> Axes:
+    """Check a user's axes as far as is possible without a mesh, and put them in one form."""
+    if isinstance(axes, Layout):
+        return axes.axes
+    if not isinstance(axes, list | tuple):
+        raise LayoutError(
+            f'a layout is a tuple with one entry per dimension, such as (None, "model") or '
+            f'("model",); got {axes!r}.'
+        )
+    parsed: list[Axis] = []
+    seen: set[str] = set()
+    for entry in axes:
+        names = () if entry is None else entry if isinstance(entry, list | tuple) else (entry,)
+        for name in names:
+            if not isinstance(name, str):
+                raise LayoutError(
+                    f"layout {axes!r} holds {name!r}. Each entry is None, a mesh axis's name, or "
+                    "a tuple of names."
+                )
+            if name in seen:
+                raise LayoutError(
+                    f'layout {axes!r} uses mesh axis "{name}" twice. An axis can split only one '
+                    "dimension: replace one use with None."
+                )
+            seen.add(name)
+        parsed.append(tuple(names) if len(names) > 1 else names[0] if names else None)
+    return tuple(parsed)
+
+
+def show_axes(axes: Axes) -> str:
+    """Axes as a user would type them."""
+    return repr(axes).replace("'", '"')
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Layout:
+    """For each dimension of an array, the mesh axes that split it.
+
+    An entry is `None` (not split), an axis name, or a tuple of names (major first). The array is
+    replicated along every mesh axis that is not named.
+    """
+
+    axes: Axes
+    mesh: Mesh
+
+    def __init__(self, axes: Sequence[Any], mesh: Mesh) -> None:
+        if not isinstance(mesh, Mesh):
+            raise LayoutError(f"a Layout needs a kd.Mesh as its second argument; got {mesh!r}.")
+        parsed = parse_axes(axes)
+        for name in itertools.chain.from_iterable(map(names_in, parsed)):
+            if name not in mesh.axis_names:
+                raise LayoutError(
+                    f'layout {show_axes(parsed)} uses the axis "{name}", which {mesh} does not '
+                    f"have. Use one of {show_axes(mesh.axis_names)}, or add it to the mesh."
+                )
+        object.__setattr__(self, "axes", parsed)
+        object.__setattr__(self, "mesh", mesh)
+
+    @classmethod
+    def replicated(cls, mesh: Mesh, rank: int) -> Layout:
+        """A whole copy on every device."""
+        return cls((None,) * rank, mesh)
+
+    @property
+    def parts(self) -> Shape:
+        """Into how many pieces each dimension is cut."""
+        sizes = self.mesh.shape
+        return tuple(math.prod(sizes[name] for name in names_in(axis)) for axis in self.axes)
+
+    @property
+    def is_split(self) -> bool:
+        """Whether any device holds less than the whole."""
+        return any(parts > 1 for parts in self.parts)
+
+    def shard_shape(self, shape: Shape) -> Shape:
+        """One device's share of `shape`, rounded up where a dimension is padded."""
+        return tuple(-(-size // parts) for size, parts in zip(shape, self.parts, strict=True))
+
+    def __repr__(self) -> str:
+        return f"Layout({self.axes}, {self.mesh})"

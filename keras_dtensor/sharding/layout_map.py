@@ -1,0 +1,114 @@
+"""Ordered rules from variable paths to layouts."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
+from typing import Any
+
+from .errors import LayoutError
+from .layout import Layout
+from .mesh import Mesh
+
+MAX_KEY_LENGTH = 10_000
+
+
+class LayoutMap(MutableMapping[str, Layout]):
+    """Rules such as `{"down/kernel": ("model", None)}`, tried in order.
+
+    A key is a regular expression for a whole variable path or its trailing components. A key that
+    ends in `output` lays out a layer's output. `None` or `()` replicates at any rank.
+    """
+
+    def __init__(self, mesh: Mesh, rules: Mapping[str, Any] | None = None) -> None:
+        if not isinstance(mesh, Mesh):
+            raise LayoutError(f"a LayoutMap needs a kd.Mesh as its first argument; got {mesh!r}.")
+        self._mesh = mesh
+        self._rules: dict[str, tuple[re.Pattern[str], Layout]] = {}
+        self.update(rules or {})
+
+    @property
+    def mesh(self) -> Mesh:
+        return self._mesh
+
+    def __setitem__(self, key: str, layout: Any) -> None:
+        if not isinstance(key, str) or not 0 < len(key) <= MAX_KEY_LENGTH:
+            raise LayoutError(
+                f"a rule's key is a regular expression of 1 to {MAX_KEY_LENGTH} characters; "
+                f"got {key!r:.80}."
+            )
+        try:
+            pattern = re.compile(key)
+        except re.error as error:
+            raise LayoutError(
+                f'the rule "{key}" is not a valid regular expression: {error}. Write ".*" for '
+                '"any text", and pass literal names through re.escape().'
+            ) from None
+        if isinstance(layout, Layout) and layout.mesh != self.mesh:
+            raise LayoutError(
+                f'the rule "{key}" has a layout on {layout.mesh}, but the map is on {self.mesh}. '
+                "Give a plain tuple of axes."
+            )
+        try:
+            self._rules[key] = pattern, Layout(() if layout is None else layout, self.mesh)
+        except LayoutError as error:
+            raise LayoutError(f'in the rule "{key}": {error}') from None
+
+    def __getitem__(self, key: str) -> Layout:
+        return self._rules[key][1]
+
+    def __delitem__(self, key: str) -> None:
+        del self._rules[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._rules)
+
+    def __len__(self) -> int:
+        return len(self._rules)
+
+    def __repr__(self) -> str:
+        return f"LayoutMap({self.mesh}, { ({key: layout.axes for key, layout in self.items()}) })"
+
+    def matches(self, path: str, *, output: bool = False) -> list[str]:
+        """The keys that match a variable's path, or a `layer/output` path, the winner first."""
+        tails = _tails(path)
+        return [
+            key
+            for key, (pattern, _) in self._rules.items()
+            if (not output or _names_output(key)) and any(map(pattern.fullmatch, tails))
+        ]
+
+
+def is_catch_all(key: str) -> bool:
+    """Whether a key matches any path at all."""
+    return all(re.fullmatch(key, probe) for probe in ("q", "Zq_0-7.zq"))
+
+
+def idle_rule_message(key: str, shadows: Iterable[str], paths: Sequence[str]) -> str:
+    """Why a rule decides nothing: the earlier rules that take its matches, or the nearest paths."""
+    earlier = ", ".join(f'"{shadow}"' for shadow in dict.fromkeys(shadows))
+    if earlier:
+        return (
+            f'the rule "{key}" decides nothing: all that it matches ({", ".join(paths[:3])}) is '
+            f"taken by the earlier {earlier}. The first match wins, so move it up or remove it."
+        )
+    text = re.sub(r"\.[*+]|[\\^$]", "", key)
+
+    def likeness(path: str) -> float:
+        return max(difflib.SequenceMatcher(None, text, tail).ratio() for tail in _tails(path))
+
+    nearest = sorted(dict.fromkeys(paths), key=likeness, reverse=True)[:3]
+    return (
+        f'the rule "{key}" matches nothing. The nearest paths are: {", ".join(nearest) or "none"}. '
+        "Correct the rule or remove it."
+    )
+
+
+def _names_output(key: str) -> bool:
+    return key.rstrip("$)").endswith("output")
+
+
+def _tails(path: str) -> list[str]:
+    parts = path.split("/")
+    return ["/".join(parts[start:]) for start in range(len(parts))]

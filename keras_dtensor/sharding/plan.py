@@ -1,0 +1,133 @@
+"""The record of where every variable of one model lives."""
+
+from __future__ import annotations
+
+import collections
+import math
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from .layout import Axes, Layout, Shape, show_axes
+from .mesh import Mesh
+
+
+@dataclass(frozen=True)
+class Placement:
+    """One variable's line in a plan.
+
+    `key` is its place in the model's structure, which survives renaming; `role` is "weight",
+    "optimizer", "metric" or "seed"; `source` says who decided. `gradient` and `slots` are the
+    layouts of a weight's gradient and optimizer state.
+    """
+
+    key: str
+    path: str
+    role: str
+    shape: Shape
+    dtype: str
+    itemsize: int
+    layout: Layout
+    source: str
+    gradient: Layout | None = None
+    slots: Layout | None = None
+    variable: weakref.ref[Any] | None = field(default=None, compare=False, repr=False)
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * self.itemsize
+
+    @property
+    def bytes_per_device(self) -> int:
+        return math.prod(self.layout.shard_shape(self.shape)) * self.itemsize
+
+
+class Layouts(Mapping[Any, Layout]):
+    """A plan's layouts, looked up by variable, by key, or by path where only one has it."""
+
+    def __init__(self, placements: Sequence[Placement]) -> None:
+        self._placements = placements
+        self._by_id = {id(p.variable()): p for p in placements if p.variable is not None}
+        self._by_name: dict[str, list[Placement]] = collections.defaultdict(list)
+        for placement in placements:
+            for name in {placement.path, placement.key}:
+                self._by_name[name].append(placement)
+
+    def __getitem__(self, key: Any) -> Layout:
+        if not isinstance(key, str):
+            found = self._by_id.get(id(key))
+            if found is None or found.variable is None or found.variable() is not key:
+                raise KeyError(f"{getattr(key, 'path', key)} is not a variable of this plan")
+            return found.layout
+        named = self._by_name.get(key, [])
+        if len(named) > 1:
+            raise KeyError(f"{len(named)} variables have the path {key}; pass the variable itself")
+        if not named:
+            raise KeyError(f"no variable has the path {key}; summary() lists them")
+        return named[0].layout
+
+    def __iter__(self) -> Iterator[str]:
+        return (p.path if len(self._by_name[p.path]) == 1 else p.key for p in self._placements)
+
+    def __len__(self) -> int:
+        return len(self._placements)
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    """Where everything in a model lives. Made by `kd.plan`, and accepted as `distribution=`.
+
+    `outputs` pairs a layer's key with the axes of its output. `replicated` names the work that
+    the engine could not split, in the steps compiled so far.
+    """
+
+    mesh: Mesh
+    batch_axes: tuple[str, ...]
+    placements: tuple[Placement, ...]
+    outputs: tuple[tuple[str, Axes], ...]
+    engine: str
+    replicated: tuple[str, ...] = ()
+
+    @cached_property
+    def layouts(self) -> Layouts:
+        return Layouts(self.placements)
+
+    @property
+    def bytes_per_device(self) -> int:
+        """The state that each device holds."""
+        return sum(placement.bytes_per_device for placement in self.placements)
+
+    def summary(self, *, everything: bool = False) -> str:
+        """A table of the weights, with one line per other role unless `everything` is set."""
+        rows = [("variable", "shape", "layout", "decided by", "bytes per device")]
+        others = collections.defaultdict(list)
+        for p in self.placements:
+            if everything or p.role == "weight":
+                layout = show_axes(p.layout.axes)
+                rows.append((p.path, str(p.shape), layout, p.source, f"{p.bytes_per_device:,}"))
+            else:
+                others[p.role].append(p.bytes_per_device)
+        for role, sizes in others.items():
+            rows.append((f"({len(sizes)} {role} variables)", "", "", "", f"{sum(sizes):,}"))
+        widths = [max(len(row[column]) for row in rows) for column in range(5)]
+        table = [
+            "  ".join([*map(str.ljust, row[:-1], widths), row[-1].rjust(widths[-1])])
+            for row in rows
+        ]
+        total = sum(placement.bytes for placement in self.placements)
+        lines = [
+            f"{self.mesh}, batch split over {' and '.join(self.batch_axes)}, engine {self.engine}",
+            table[0],
+            "-" * len(table[0]),
+            *table[1:],
+            f"State per device: {self.bytes_per_device:,} of {total:,} bytes",
+            *(f"Output of {key}: {show_axes(axes)}" for key, axes in self.outputs),
+        ]
+        if self.replicated:
+            lines.append(f"Replicated by the engine: {', '.join(self.replicated)}")
+        return "\n".join(lines)
+
+    def __repr__(self) -> str:
+        return f"Plan({len(self.placements)} variables on {self.mesh}, engine={self.engine!r})"

@@ -1,0 +1,126 @@
+"""`distribute` and `plan`, and the choice of a session for a model that is about to run."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+
+from .. import _compat, backends
+from ..sharding import LayoutError, Plan
+from . import annotations, building, planning
+from . import variable as variables
+from .distributions import active, resolve
+from .planning import ORIGIN, OWN_AXES
+from .session import Session, attach, detach, session_of, suspended
+from .structure import walk
+from .variable import is_sharded
+
+
+def distribute(model: keras.Model, distribution: Any) -> keras.Model:
+    """Move all of a model's state onto a distribution, which it keeps until it is given another.
+
+    `None` makes it an ordinary model again, with stock layers in place of ours. Returns the model.
+    """
+    _require_model(model)
+    if distribution is None:
+        _gather(model)
+        for layer in walk(model).layers.values():
+            annotations.strip(layer)
+            for weight in _compat.own_weights(layer):
+                vars(weight).pop(OWN_AXES, None)
+    else:
+        with switched(model, distribution):
+            pass
+    return model
+
+
+def plan(model: keras.Model, distribution: Any = None, data: Any = None) -> Plan:
+    """Where `distribution` would put the model's state. Nothing moves, and any mesh size will do.
+
+    `data`, one batch such as `(x, y)`, builds a model that is not built yet. Without
+    `distribution`, or with the one in use, the plan is the one that the model runs on.
+    """
+    _require_model(model)
+    session = session_of(model) or inherited_session(model)
+    if distribution is None and session is None:
+        raise ValueError(f"{model.name} is not distributed. Call kd.plan(model, distribution).")
+    if data is not None and not _compat.is_built(model):
+        x = keras.utils.unpack_x_y_sample_weight(data)[0]
+        if session is not None:
+            building.build_layers(session, (x,), {})
+        else:
+            _compat.build_layers(model, building.symbolic(x))
+            _compat.initialize_pending()
+    structure = walk(model)
+    if not model.weights and any(map(_compat.may_add_weights, structure.layers.values())):
+        raise ValueError(f"{model.name} has no weights yet. Pass one batch as data=(x, y).")
+    if session is not None and (distribution is None or distribution is session.distribution):
+        return session.plan
+    return planning.make_plan(structure, resolve(distribution), backends.current().engines[0])
+
+
+@contextlib.contextmanager
+def switched(model: keras.Model, distribution: Any) -> Iterator[Session]:
+    """Give the model a distribution, and take it back if one of its layouts is refused."""
+    chosen = resolve(distribution)
+    session = session_of(model) or inherited_session(model)
+    before = session and (session.distribution, session.whole)
+    session = session or attach(model, chosen, whole=True)
+    try:
+        session.use(chosen, whole=True)
+        yield session
+    except LayoutError:
+        if before is None:
+            _gather(model)
+        elif session.distribution is not before[0]:
+            session.use(*before)
+        raise
+
+
+def inherited_session(model: keras.Model) -> Session | None:
+    """A session for a model made of layers that another model has sharded."""
+    for weight in model.weights:
+        if is_sharded(weight):
+            return attach(model, getattr(weight, ORIGIN).distribution, whole=False)
+    return None
+
+
+def running_session(model: keras.Model) -> Session | None:
+    """The session for `fit` and its kin when they get no `distribution=`."""
+    session = session_of(model) or inherited_session(model)
+    if session is None and active.distribution is not None:
+        return attach(model, active.distribution, whole=False)
+    return session
+
+
+@contextlib.contextmanager
+def gathered(model: keras.Model) -> Iterator[None]:
+    """Lend the model ordinary variables, for an exporter."""
+    cells = []
+    try:
+        for variable in model.variables:
+            if is_sharded(variable):
+                cells.append((variable, variables.make_plain(variable)))
+        with suspended():
+            yield
+    finally:
+        for variable, cell in cells:
+            variables.set_cell(variable, cell)
+
+
+def _gather(model: keras.Model) -> None:
+    structure = walk(model)
+    for entry in structure.entries:
+        if is_sharded(entry.variable):
+            variables.make_plain(entry.variable).retire()
+    for layer in structure.layers.values():
+        if isinstance(layer, keras.Model) and session_of(layer) is not None:
+            detach(layer)
+
+
+def _require_model(model: Any) -> None:
+    if not isinstance(model, keras.Model):
+        raise TypeError(f"expected a keras.Model; got {model!r}. Wrap a layer in keras.Sequential.")

@@ -1,0 +1,51 @@
+"""Builds what a model still lacks before its first step, directly on the mesh."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+
+from .. import _compat, backends
+from . import trees
+from .session import Session
+
+
+def prepare(session: Session, kind: str, sample: Callable[[], Any]) -> None:
+    """Get the model ready for its "train", "test" or "predict" step on batches like `sample()`."""
+    model = session.model
+    ready = _compat.is_built(model) if kind == "predict" else _compat.is_ready(model)
+    step = f"{kind}_step"
+    custom = getattr(getattr(model, step), "__func__", None) is not getattr(keras.Model, step)
+    # Only a custom step knows what to call with a batch; its trace builds the rest.
+    if ready or (custom and not backends.current().builds_before_stepping):
+        session.refresh()
+        return
+    batch = sample()
+    build_layers(session, (keras.utils.unpack_x_y_sample_weight(batch)[0],), {})
+    if kind != "predict":
+        with session.distribution.scope():
+            _compat.build_compiled_parts(model, symbolic(batch))
+        session.refresh()
+
+
+def build_layers(session: Session, args: Any, kwargs: Any) -> None:
+    """Build unbuilt layers by a symbolic call, and plan before any of them gets a value."""
+    try:
+        if not _compat.is_built(session.model):
+            args, kwargs = symbolic((args, kwargs))
+            _compat.build_layers(session.model, *args, **kwargs)
+        session.refresh()
+    except BaseException:
+        _compat.prune_pending()
+        _compat.initialize_pending()  # leave an ordinary, usable model
+        raise
+
+
+def symbolic(data: Any) -> Any:
+    """`data` with a `KerasTensor` for each array."""
+    skeleton, arrays = trees.split(data, trees.to_host)
+    return skeleton.fill(
+        [keras.KerasTensor(a.shape, "string" if a.dtype.kind in "OSU" else a.dtype) for a in arrays]
+    )

@@ -1,0 +1,128 @@
+"""Gives variables their layout at birth, so that they are never whole."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+
+from .. import _compat, backends
+from ..backends.protocols import tracing
+from ..sharding import Layout
+from ..sharding.layout import parse_axes
+from . import planning
+from . import variable as variables
+from .distributions import Distribution, Weight, active
+from .planning import ORIGIN, OWN_AXES, Origin
+from .variable import is_sharded, shape_of
+
+# On a variable that has no value yet: what was known when it was constructed.
+_BIRTH = "_dtensor_birth"
+
+
+class _Slot(threading.local):
+    weight: keras.Variable | None = None
+
+
+_slot = _Slot()
+
+
+def constructor(stock: Callable[..., None]) -> Callable[..., None]:
+    """Wraps `Variable.__init__`. Keras may put initialisation off until the context is gone."""
+
+    def __init__(self: keras.Variable, *args: Any, layout: Any = None, **kwargs: Any) -> None:
+        mesh = layout.mesh if isinstance(layout, Layout) else None
+        if isinstance(layout, Layout | tuple):
+            setattr(self, OWN_AXES, parse_axes(layout))
+            layout = None
+        elif isinstance(layout, keras.distribution.TensorLayout) and _slot.weight is None:
+            setattr(self, OWN_AXES, parse_axes(layout.axes))
+        if layout is not None:
+            kwargs["layout"] = layout
+        setattr(self, _BIRTH, (_compat.creators(), _slot.weight, mesh))
+        with _outside_trace():
+            stock(self, *args, **kwargs)
+
+    return __init__
+
+
+def first_value(stock: Callable[..., None], *, from_initializer: bool) -> Callable[..., None]:
+    """Wraps the two methods through which Keras gives a variable its first value."""
+
+    def initialize(self: keras.Variable, value: Any) -> None:
+        birth = vars(self).pop(_BIRTH, None)
+        try:
+            with _outside_trace():
+                if birth and not from_initializer:
+                    _compat.set_shape(self, value.shape)
+                decided = birth and _decide(self, *birth)
+                if not decided:
+                    stock(self, value)
+                    return
+                layout, origin = decided
+                if from_initializer:
+                    variables.start_from_initializer(self, layout, value)
+                else:
+                    variables.start_from_value(self, layout, value)
+                setattr(self, ORIGIN, origin)
+        except BaseException:
+            _compat.prune_pending()  # or Keras would initialise the earlier ones again, and fail
+            raise
+
+    return initialize
+
+
+def slot_maker(stock: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps `Optimizer.add_variable_from_reference`."""
+
+    def add(self: keras.Optimizer, reference_variable: Any, *args: Any, **kwargs: Any) -> Any:
+        # TensorFlow's version would fetch the weight's value, only to colocate with it.
+        sharded = is_sharded(reference_variable)
+        make = _compat.BaseOptimizer.add_variable_from_reference if sharded else stock
+        _slot.weight = reference_variable
+        try:
+            return make(self, reference_variable, *args, **kwargs)
+        finally:
+            _slot.weight = None
+
+    return add
+
+
+def _decide(
+    variable: keras.Variable, creators: list[Any], weight: Any, mesh: Any
+) -> tuple[Layout, Origin] | None:
+    distribution = active.distribution
+    if is_sharded(weight):
+        distribution = getattr(weight, ORIGIN).distribution
+        about = Weight(None, weight.path, shape_of(weight))
+        layout = planning.slot_layout(about, weight.layout, distribution)
+        return layout, Origin(distribution, f"follows {weight.path}")
+    if mesh is not None and (distribution is None or distribution.mesh != mesh):
+        distribution = Distribution(mesh)
+    creator = creators[-1] if creators else None
+    # A seed may be meant for an input pipeline; it moves when a model that owns it runs.
+    if distribution is None or isinstance(creator, keras.random.SeedGenerator):
+        return None
+    if isinstance(creator, keras.Optimizer | keras.Metric):
+        rank = len(shape_of(variable))
+        return Layout.replicated(distribution.mesh, rank), Origin(distribution, "replication")
+    layers = [layer for layer in creators if isinstance(layer, keras.Layer)]
+    layout, source = planning.weight_layout(variable, layers, distribution)
+    return layout, Origin(distribution, source)
+
+
+@contextlib.contextmanager
+def _outside_trace() -> Iterator[None]:
+    trace = tracing.current
+    if trace is None:
+        yield
+        return
+    tracing.current = None
+    try:
+        with backends.current().eagerly():
+            yield
+    finally:
+        tracing.current = trace

@@ -1,0 +1,262 @@
+"""Distributions: policies that give each weight a layout."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import threading
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import keras
+
+from .. import _compat, backends
+from ..sharding import Axes, Layout, LayoutError, LayoutMap, Mesh, Plan
+from ..sharding.layout import Shape
+from ..sharding.layout_map import idle_rule_message, is_catch_all
+
+# FullySharded pads a weight that no dimension divides, if it has at least this many values.
+MIN_PADDED_SIZE = 1024
+
+
+class Weight(NamedTuple):
+    """What a distribution may know of a weight. `key` is unknown while the model is being built."""
+
+    key: str | None
+    path: str
+    shape: Shape
+
+
+class Choice(NamedTuple):
+    axes: Axes
+    source: str
+    may_pad: bool = False
+
+
+class _Scope(threading.local):
+    distribution: Distribution | None = None
+
+
+active = _Scope()
+
+
+class Distribution:
+    """The base of all distributions. On its own, it replicates every weight."""
+
+    def __init__(self, mesh: Mesh | None, batch_axis: str | None = None) -> None:
+        backends.current()
+        if isinstance(mesh, keras.distribution.DeviceMesh):
+            mesh = _from_stock_mesh(mesh)
+        if mesh is None:
+            mesh = Mesh({"batch": -1})
+        if not isinstance(mesh, Mesh):
+            raise LayoutError(f"{type(self).__name__} needs a kd.Mesh; got {mesh!r}.")
+        if batch_axis is None:
+            usual = [name for name in ("batch", "data") if name in mesh.axis_names]
+            batch_axis = (usual or mesh.axis_names)[0]
+        if batch_axis not in mesh.axis_names:
+            raise LayoutError(
+                f"the batch axis {batch_axis!r} is not in {mesh}. Use one of {mesh.axis_names}."
+            )
+        self.mesh = mesh
+        self.batch_axes: tuple[str, ...] = (batch_axis,)
+
+    @contextlib.contextmanager
+    def scope(self) -> Iterator[Distribution]:
+        """Weights made inside are born sharded, and models made inside keep this distribution."""
+        backends.current().check_mesh(self.mesh)
+        outer, active.distribution = active.distribution, self
+        try:
+            yield self
+        finally:
+            active.distribution = outer
+
+    def _weight(self, weight: Weight) -> Choice | None:
+        return None
+
+    def _adapter(self, weight: Weight) -> Choice | None:
+        """A choice for a LoRA adapter, which otherwise follows its kernel."""
+        return self._weight(weight)
+
+    def _slots(self, weight: Weight) -> Choice | None:
+        """A choice for the optimizer's state of a weight that nothing has split."""
+        return None
+
+    def _gradient(self, weight: Weight) -> Axes | None:
+        """Axes for the gradient of a weight that nothing has split."""
+        return None
+
+    def _output(self, key: str, path: str) -> Choice | None:
+        return None
+
+    def _check(self, weights: Sequence[Weight], outputs: Sequence[str], whole: bool) -> None:
+        """Refuse what decided nothing. `whole` is false for a model that is part of another."""
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.mesh})"
+
+
+class DataParallel(Distribution):
+    """Every device holds all the weights and takes a share of each batch."""
+
+    def __init__(self, mesh: Mesh | None = None) -> None:
+        super().__init__(mesh)
+
+
+class FullySharded(Distribution):
+    """Data parallelism over all the mesh's devices, with the state split among them (ZeRO).
+
+    Stage 1 splits the optimizer's state, stage 2 the gradients too, and stage 3 the weights too.
+    """
+
+    def __init__(self, mesh: Mesh | None = None, stage: int = 3) -> None:
+        super().__init__(mesh)
+        if stage not in (1, 2, 3):
+            raise ValueError(
+                f"stage is 1 (optimizer state), 2 (and gradients) or 3 (and weights); got {stage!r}."
+            )
+        self.stage = stage
+        others = (name for name in self.mesh.axis_names if name not in self.batch_axes)
+        self.batch_axes = (*self.batch_axes, *others)
+
+    def _weight(self, weight: Weight) -> Choice | None:
+        return self._slots(weight) if self.stage == 3 else None
+
+    def _slots(self, weight: Weight) -> Choice | None:
+        shape = weight.shape
+        names = tuple(name for name in self.batch_axes if self.mesh.shape[name] > 1)
+        parts = self.mesh.size
+        candidates = [dim for dim, size in enumerate(shape) if size % parts == 0]
+        if not candidates and math.prod(shape) >= MIN_PADDED_SIZE:
+            candidates = list(range(len(shape)))
+        if not candidates:
+            return Choice((None,) * len(shape), "FullySharded (too small)")
+        longest = max(candidates, key=shape.__getitem__)
+        axes = [names if dim == longest else None for dim in range(len(shape))]
+        return Choice(Layout(axes, self.mesh).axes, "FullySharded", may_pad=True)
+
+    def _gradient(self, weight: Weight) -> Axes | None:
+        choice = self._slots(weight) if self.stage > 1 else None
+        return None if choice is None else choice.axes
+
+
+class ModelParallel(Distribution):
+    """Weights and outputs are split as a `LayoutMap` says, and batches over `batch_axis`."""
+
+    def __init__(self, layout_map: LayoutMap, batch_axis: str | None = None) -> None:
+        self._stock = isinstance(layout_map, keras.distribution.LayoutMap)
+        if not self._stock and not isinstance(layout_map, LayoutMap):
+            raise LayoutError(
+                f"ModelParallel needs kd.LayoutMap(mesh, rules); got a {type(layout_map).__name__}."
+            )
+        mesh = getattr(layout_map, "device_mesh" if self._stock else "mesh")
+        super().__init__(mesh, batch_axis)
+        self.layout_map = layout_map
+        self._decided: set[str] = set()
+        self._warned: set[str] = set()
+
+    def _matches(self, path: str, output: bool = False) -> list[str]:
+        if not self._stock:
+            return self.layout_map.matches(path, output=output)
+        layout = self.layout_map[path]
+        return [key for key in self.layout_map if layout and self.layout_map[key] is layout]
+
+    def _choose(self, keys: Sequence[str]) -> Choice | None:
+        if not keys:
+            return None
+        self._decided.add(keys[0])
+        return Choice(tuple(self.layout_map[keys[0]].axes), f'rule "{keys[0]}"')
+
+    def _weight(self, weight: Weight) -> Choice | None:
+        return self._choose(self._matches(weight.path))
+
+    def _adapter(self, weight: Weight) -> Choice | None:
+        return self._choose([key for key in self._matches(weight.path) if "lora" in key])
+
+    def _output(self, key: str, path: str) -> Choice | None:
+        return self._choose(self._matches(f"{path}/output", output=True))
+
+    def _check(self, weights: Sequence[Weight], outputs: Sequence[str], whole: bool) -> None:
+        matches = {weight.path: self._matches(weight.path) for weight in weights}
+        matches |= {f"{path}/output": self._matches(f"{path}/output", True) for path in outputs}
+        deciding = {keys[0] for keys in matches.values() if keys}
+        self._decided |= deciding
+        keys = list(self.layout_map)
+        if keys and is_catch_all(keys[-1]):
+            keys.pop()
+        for key in keys:
+            if key in (deciding if whole else self._decided) or key in self._warned:
+                continue
+            taken = {path: found[0] for path, found in matches.items() if key in found}
+            message = idle_rule_message(key, taken.values(), list(taken or matches))
+            if not self._stock:
+                raise LayoutError(message)
+            self._warned.add(key)
+            warnings.warn(message, stacklevel=2)
+
+
+class _Planned(Distribution):
+    """A `Plan` given as `distribution=`."""
+
+    def __init__(self, plan: Plan) -> None:
+        super().__init__(plan.mesh)
+        self.batch_axes = plan.batch_axes
+        self._plan = plan
+        self._weights = {p.key: p for p in plan.placements if p.role == "weight"}
+        self._outputs = dict(plan.outputs)
+
+    def _weight(self, weight: Weight) -> Choice | None:
+        if weight.key is None:
+            return None
+        planned = self._weights.get(weight.key)
+        if planned is None or planned.shape != weight.shape:
+            there = "nothing" if planned is None else f"{planned.path} {planned.shape}"
+            raise LayoutError(
+                f"the plan does not fit this model: in the place of {weight.path} {weight.shape} "
+                f"it has {there}. Make a plan for this model with kd.plan()."
+            )
+        return Choice(planned.layout.axes, planned.source, may_pad=True)
+
+    def _adapter(self, weight: Weight) -> Choice | None:
+        return self._weight(weight) if weight.key in self._weights else None
+
+    def _slots(self, weight: Weight) -> Choice | None:
+        planned = self._weights.get(weight.key or "")
+        return Choice(planned.slots.axes, "plan", True) if planned and planned.slots else None
+
+    def _gradient(self, weight: Weight) -> Axes | None:
+        planned = self._weights.get(weight.key or "")
+        return planned.gradient.axes if planned and planned.gradient else None
+
+    def _output(self, key: str, path: str) -> Choice | None:
+        return Choice(self._outputs[key], "plan") if key in self._outputs else None
+
+    def _check(self, weights: Sequence[Weight], outputs: Sequence[str], whole: bool) -> None:
+        missing = self._weights.keys() - {weight.key for weight in weights}
+        if missing and whole:
+            paths = ", ".join(sorted(self._weights[key].path for key in missing)[:5])
+            raise LayoutError(
+                f"the plan does not fit this model, which lacks {paths}. Make a plan for this "
+                "model with kd.plan()."
+            )
+
+
+def resolve(distribution: Any) -> Distribution:
+    """One of our distributions, for anything accepted as `distribution=`."""
+    if isinstance(distribution, Distribution):
+        return distribution
+    if isinstance(distribution, Plan):
+        return _Planned(distribution)
+    if isinstance(distribution, keras.distribution.ModelParallel):
+        return ModelParallel(_compat.stock_layout_map(distribution), distribution.batch_dim_name)
+    if isinstance(distribution, keras.distribution.DataParallel):
+        return Distribution(distribution.device_mesh, distribution.batch_dim_name)
+    raise TypeError(
+        "distribution= takes kd.DataParallel(), kd.ModelParallel(layout_map), kd.FullySharded(), "
+        f"a kd.Plan or a keras.distribution object; got {distribution!r}."
+    )
+
+
+def _from_stock_mesh(mesh: Any) -> Mesh:
+    return Mesh(dict(zip(mesh.axis_names, mesh.shape, strict=True)), mesh.devices)

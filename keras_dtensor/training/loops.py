@@ -1,0 +1,296 @@
+"""`fit`, `evaluate`, `predict` and the single-batch methods, with Keras's signatures."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+
+from .. import _compat, backends
+from ..backends.protocols import Result
+from . import building, inputs, trees
+from .session import Session, Task
+
+
+def fit(
+    session: Session,
+    x: Any = None,
+    y: Any = None,
+    batch_size: int | None = None,
+    epochs: int = 1,
+    verbose: Any = "auto",
+    callbacks: Any = None,
+    validation_split: float = 0.0,
+    validation_data: Any = None,
+    shuffle: Any = True,
+    class_weight: Any = None,
+    sample_weight: Any = None,
+    initial_epoch: int = 0,
+    steps_per_epoch: int | None = None,
+    validation_steps: int | None = None,
+    validation_batch_size: int | None = None,
+    validation_freq: Any = 1,
+) -> Any:
+    model = session.model
+    _compat.require_compiled(model, "fit")
+    if (limit := keras.config.max_epochs()) and limit < epochs:
+        warnings.warn(f"Limiting epochs to {limit}", stacklevel=2)
+        epochs = limit
+    if validation_split and validation_data is None:
+        (x, y, sample_weight), validation_data = _compat.train_validation_split(
+            (x, y, sample_weight), validation_split=validation_split
+        )
+    data = _open(
+        session,
+        "train",
+        x=x,
+        y=y,
+        sample_weight=sample_weight,
+        batch_size=batch_size,
+        steps_per_epoch=steps_per_epoch,
+        shuffle=shuffle,
+        class_weight=class_weight,
+    )
+    callbacks = _callback_list(model, callbacks, verbose, epochs, data, add_history=True)
+
+    model.stop_training = False
+    session.validation = None
+    logs: dict[str, Any] = {}
+    callbacks.on_train_begin()
+    try:
+        for epoch in range(_compat.first_epoch(model, initial_epoch), epochs):
+            model.reset_metrics()
+            callbacks.on_epoch_begin(epoch)
+            session.refresh()
+            logs = _compat.final_logs(model, _run_epoch(model, "train", data, callbacks))
+            if validation_data is not None and _compat.should_validate(model, epoch, validation_freq):
+                val_x, val_y, val_weight = keras.utils.unpack_x_y_sample_weight(validation_data)
+                results = model.evaluate(
+                    x=val_x,
+                    y=val_y,
+                    sample_weight=val_weight,
+                    batch_size=validation_batch_size or batch_size,
+                    steps=validation_steps,
+                    callbacks=callbacks,
+                    return_dict=True,
+                    **{_compat.CACHED_VALIDATION: True},
+                )
+                logs.update({f"val_{name}": value for name, value in results.items()})
+            callbacks.on_epoch_end(epoch, logs)
+            if model.stop_training:
+                break
+        if isinstance(model.optimizer, keras.Optimizer) and model.optimizer.built and epochs > 0:
+            _finalize(session)
+    finally:
+        session.validation = None
+        backends.current().settle([entry.variable.cell for entry in session.structure.entries])
+    callbacks.on_train_end(logs=logs)
+    return model.history
+
+
+def evaluate(
+    session: Session,
+    x: Any = None,
+    y: Any = None,
+    batch_size: int | None = None,
+    verbose: Any = "auto",
+    sample_weight: Any = None,
+    steps: int | None = None,
+    callbacks: Any = None,
+    return_dict: bool = False,
+    **kwargs: Any,
+) -> Any:
+    model = session.model
+    _compat.require_compiled(model, "evaluate")
+    validating = kwargs.pop(_compat.CACHED_VALIDATION, False)
+    if kwargs:
+        raise ValueError(f"Arguments not recognized: {kwargs}")
+    if validating and session.validation is not None:
+        data = session.validation
+        data.reset()
+    else:
+        given = {"x": x, "y": y, "sample_weight": sample_weight}
+        data = _open(session, "test", batch_size=batch_size, steps_per_epoch=steps, **given)
+        if validating:
+            session.validation = data
+    callbacks = _callback_list(model, callbacks, verbose, 1, data)
+
+    model.stop_evaluating = False
+    callbacks.on_test_begin()
+    session.refresh()
+    model.reset_metrics()
+    logs = _compat.final_logs(model, _run_epoch(model, "test", data, callbacks))
+    callbacks.on_test_end(logs)
+    return logs if return_dict else _compat.logs_as_list(model, logs)
+
+
+def predict(
+    session: Session,
+    x: Any,
+    batch_size: int | None = None,
+    verbose: Any = "auto",
+    steps: int | None = None,
+    callbacks: Any = None,
+) -> Any:
+    model = session.model
+    data = _open(session, "predict", x=x, batch_size=batch_size, steps_per_epoch=steps)
+    callbacks = _callback_list(model, callbacks, verbose, 1, data)
+    batches: list[Any] = []
+
+    def report(group: list[tuple[trees.Skeleton, Result]]) -> dict[str, Any]:
+        batches.append(_concatenate([shape.fill(result.numpy()) for shape, result in group]))
+        return {"outputs": batches[-1]}
+
+    model.stop_predicting = False
+    callbacks.on_predict_begin()
+    _run_epoch(model, "predict", data, callbacks, report)
+    callbacks.on_predict_end()
+    if not batches:
+        raise ValueError("predict got no batches. Check that the data is not empty.")
+    return _concatenate(batches)
+
+
+def train_on_batch(
+    session: Session,
+    x: Any,
+    y: Any = None,
+    sample_weight: Any = None,
+    class_weight: Any = None,
+    return_dict: bool = False,
+) -> Any:
+    if class_weight is not None:
+        if sample_weight is not None:
+            raise ValueError("Give sample_weight or class_weight, not both.")
+        sample_weight = _compat.class_weight_to_sample_weights(y, class_weight)
+    return _logs_of_batch(session, "train", (x, y, sample_weight), return_dict)
+
+
+def test_on_batch(
+    session: Session, x: Any, y: Any = None, sample_weight: Any = None, return_dict: bool = False
+) -> Any:
+    return _logs_of_batch(session, "test", (x, y, sample_weight), return_dict)
+
+
+def predict_on_batch(session: Session, x: Any) -> Any:
+    building.prepare(session, "predict", lambda: (x,))
+    outputs, result = session.run(_task(session, "predict"), (x,))
+    return outputs.fill(result.numpy())
+
+
+def call(session: Session, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """`model(x)` as a compiled step. It gives ordinary tensors, with masks and added losses."""
+    model = session.model
+    building.build_layers(session, args, kwargs)
+
+    def function(given: Any) -> Any:
+        return forward(*given[0], **given[1]), _compat.added_losses(model)
+
+    skeleton, result = session.run(Task("call", function, masks=True), (args, kwargs))
+    outputs, losses = skeleton.fill(result.tensors())
+    _compat.set_added_losses(model, losses)
+    return outputs
+
+
+def _task(session: Session, kind: str) -> Task:
+    if session.model.run_eagerly:
+        raise ValueError(
+            "a distributed model always runs compiled steps, but this one has run_eagerly=True. "
+            "Compile without it, or debug on one device after kd.distribute(model, None)."
+        )
+    return Task(kind, lambda data: backends.current().step(session.model, kind, data))
+
+
+def _open(session: Session, kind: str, **arguments: Any) -> _compat.Epochs:
+    data = inputs.epochs(session, _task(session, kind), **arguments)
+    building.prepare(session, kind, lambda: inputs.first_batch(data))
+    if kind != "predict":
+        data.reset()
+    return data
+
+
+def _callback_list(
+    model: keras.Model, callbacks: Any, verbose: Any, epochs: int, data: Any, **more: Any
+) -> keras.callbacks.CallbackList:
+    if isinstance(callbacks, keras.callbacks.CallbackList):
+        return callbacks
+    return keras.callbacks.CallbackList(
+        callbacks,
+        add_progbar=verbose != 0,
+        verbose=verbose,
+        epochs=epochs,
+        steps=data.num_batches,
+        model=model,
+        **more,
+    )
+
+
+def _last_logs(group: list[tuple[trees.Skeleton, Result]]) -> Any:
+    outputs, result = group[-1]
+    return outputs.fill(result.lazy())
+
+
+def _run_epoch(
+    model: keras.Model,
+    kind: str,
+    data: _compat.Epochs,
+    callbacks: keras.callbacks.CallbackList,
+    report: Callable[[list[tuple[trees.Skeleton, Result]]], Any] | None = None,
+) -> Any:
+    """Run one pass, `steps_per_execution` steps between callbacks. Returns the last logs."""
+    begin = getattr(callbacks, f"on_{kind}_batch_begin")
+    end = getattr(callbacks, f"on_{kind}_batch_end")
+    stop = {"train": "stop_training", "test": "stop_evaluating", "predict": "stop_predicting"}[kind]
+    watched = _compat.watches_batches(callbacks)
+    latest: list[tuple[trees.Skeleton, Result]] = []
+    with data.catch_stop_iteration():
+        for first, last, feed in data:
+            if watched:
+                begin(first)
+            group = []
+            for step in range(first, last + 1):
+                staged = next(feed, None) if group else next(feed)
+                if staged is None:
+                    break
+                group.append(staged.run())
+                if step + 1 != data.num_batches:
+                    feed.prefetch()
+                group[-1][1].check()
+            latest = group
+            if watched or report:
+                end(last, (report or _last_logs)(group))
+            if getattr(model, stop):
+                break
+    return _last_logs(latest) if latest else {}
+
+
+def _logs_of_batch(session: Session, kind: str, batch: Any, return_dict: bool) -> Any:
+    model = session.model
+    _compat.require_compiled(model, f"{kind}_on_batch")
+    task = _task(session, kind)
+    building.prepare(session, kind, lambda: batch)
+    model.reset_metrics()
+    logs = _compat.pythonify_logs(_last_logs([session.run(task, batch)]))
+    return logs if return_dict else _compat.logs_as_list(model, logs)
+
+
+def _finalize(session: Session) -> None:
+    """Let the optimizer write its moving averages, as a step so that nothing is gathered."""
+    model = session.model
+    stock = type(model.optimizer).finalize_variable_values is keras.Optimizer.finalize_variable_values
+    if stock and not model.optimizer.use_ema:
+        return
+    task = Task("finalize", lambda _: model.optimizer.finalize_variable_values(model.trainable_weights))
+    session.refresh()
+    session.run(task, ())
+
+
+def _concatenate(batches: list[Any]) -> Any:
+    def join(*parts: Any) -> Any:
+        return np.concatenate(parts) if np.ndim(parts[0]) else np.stack(parts)
+
+    if len(batches) == 1:
+        return batches[0]
+    return keras.tree.map_structure(join, *batches, none_is_leaf=False)

@@ -1,0 +1,198 @@
+"""Combines annotations and a distribution into a checked `Plan`."""
+
+from __future__ import annotations
+
+import re
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import keras
+
+from .. import _compat
+from ..sharding import Axes, Layout, LayoutError, Mesh, Placement, Plan
+from ..sharding.layout import names_in, parse_axes, show_axes
+from . import annotations
+from .distributions import Choice, Distribution, Weight
+from .structure import Entry, Structure
+from .variable import dtype_of, is_sharded, shape_of
+
+# On a variable: the axes given as `layout=` when it was made.
+OWN_AXES = "_dtensor_axes"
+# On a sharded variable: its `Origin`.
+ORIGIN = "_dtensor_origin"
+
+_ADAPTER = re.compile(r"lora_(\w+)_([ab])")
+_VOCABULARY = {"embeddings": 0, "reverse_embeddings": 1, "lora_embeddings_a": 0}
+
+
+class Origin(NamedTuple):
+    """The distribution that placed a variable, and the part of it that decided."""
+
+    distribution: Distribution
+    source: str
+
+
+def make_plan(
+    structure: Structure,
+    distribution: Distribution,
+    engine: str,
+    *,
+    whole: bool = True,
+    traced: bool = False,
+) -> Plan:
+    """Plan a model without touching it.
+
+    `whole` is false if the distribution may be meant for a larger model; weights that are on its
+    mesh then stay as they are. `traced` says that layers still unbuilt will stay so.
+    """
+    mesh = distribution.mesh
+    weights: dict[int, Placement] = {}
+    for entry in structure.entries:
+        if entry.role == "weight":
+            weights[id(entry.variable)] = _place_weight(entry, distribution, weights, not whole)
+
+    placements = []
+    for entry in structure.entries:
+        placement = weights.get(id(entry.variable))
+        if placement is None:
+            layout, source = Layout.replicated(mesh, entry.variable.ndim), "replication"
+            weight = weights.get(id(entry.weight))
+            if weight and weight.slots and weight.shape == shape_of(entry.variable):
+                layout, source = weight.slots, f"follows {weight.path}"
+            placement = _placement(entry, layout, source)
+        placements.append(placement)
+
+    outputs = []
+    for key, layer in structure.layers.items():
+        axes = _output_axes(key, layer, distribution)
+        if axes is not None:
+            outputs.append((key, axes))
+        if layer.built and annotations.layouts_of(layer):
+            annotations.check_keywords(layer, annotations.layouts_of(layer))
+    if traced or not any(map(_compat.may_add_weights, structure.layers.values())):
+        distribution._check(
+            [Weight(p.key, p.path, p.shape) for p in weights.values()],
+            [_compat.layer_path(layer) for layer in structure.layers.values()],
+            whole,
+        )
+    return Plan(mesh, distribution.batch_axes, tuple(placements), tuple(outputs), engine)
+
+
+def weight_layout(
+    variable: keras.Variable,
+    layers: Sequence[keras.Layer],
+    distribution: Distribution,
+    key: str | None = None,
+    placed: dict[int, Placement] | None = None,
+    keep: bool = False,
+) -> tuple[Layout, str]:
+    """A weight's layout and who decided it. `layers` leads down to its owner."""
+    weight = Weight(key, variable.path, shape_of(variable))
+    if (own := getattr(variable, OWN_AXES, None)) is not None:
+        choice: Choice | None = Choice(own, "annotation layout= of the variable")
+    elif (found := annotations.find(layers, variable.name)) is not None:
+        choice = Choice(found[0], f"annotation {found[1]}")
+    elif keep and is_sharded(variable) and variable.layout.mesh == distribution.mesh:
+        return variable.layout, getattr(variable, ORIGIN).source
+    elif layers and (adapter := _ADAPTER.fullmatch(variable.name)):
+        choice = distribution._adapter(weight) or _follow_kernel(
+            layers[-1], adapter[1], adapter[2], distribution.mesh, placed or {}
+        )
+    else:
+        choice = distribution._weight(weight)
+    if choice is None:
+        return Layout.replicated(distribution.mesh, len(weight.shape)), "replication"
+    vocabulary = None
+    if layers and isinstance(layers[-1], keras.layers.Embedding):
+        vocabulary = _VOCABULARY.get(variable.name)
+    padded = range(len(weight.shape)) if choice.may_pad else [vocabulary]
+    return checked(weight.path, weight.shape, choice, distribution.mesh, padded), choice.source
+
+
+def slot_layout(weight: Weight, layout: Layout, distribution: Distribution) -> Layout:
+    """The layout of the optimizer's state for a weight that has `layout`."""
+    choice = None if layout.is_split else distribution._slots(weight)
+    return layout if choice is None else Layout(choice.axes, distribution.mesh)
+
+
+def checked(
+    path: str, shape: Sequence[int | None], choice: Choice, mesh: Mesh, padded: Sequence[Any] = ()
+) -> Layout:
+    """The layout for `choice`, if it can split `shape`. Dimensions in `padded` may be uneven."""
+    asker = f"The {choice.source} asked for it."
+    start = f"can't split {path} {tuple(shape)}"
+    try:
+        layout = Layout(parse_axes(choice.axes) or (None,) * len(shape), mesh)
+    except LayoutError as error:
+        raise LayoutError(f"{start}: {error} {asker}") from None
+    narrower = f', or put a rule for "{path}" before it' if choice.source.startswith("rule") else ""
+    if len(layout.axes) != len(shape):
+        raise LayoutError(
+            f"{start}: it has rank {len(shape)}, but the layout {show_axes(layout.axes)} has rank "
+            f"{len(layout.axes)}. {asker} Give one entry per dimension{narrower}."
+        )
+    for dim, (size, parts) in enumerate(zip(shape, layout.parts, strict=True)):
+        if size is None or size % parts == 0 or dim in padded:
+            continue
+        axes = list(layout.axes)
+        names = " x ".join(f'"{name}"' for name in names_in(axes[dim]))
+        free = [d for d, n in enumerate(shape) if axes[d] is None and n and n % parts == 0]
+        remedy = "Leave it whole with"
+        if free:
+            axes[free[0]], remedy = axes[dim], f"Split dimension {free[0]} with"
+        axes[dim] = None
+        raise LayoutError(
+            f"{start}: dimension {dim} is not a multiple of mesh axis {names} ({parts}). {asker} "
+            f"{remedy} {show_axes(tuple(axes))}{narrower}."
+        )
+    return layout
+
+
+def _place_weight(
+    entry: Entry, distribution: Distribution, placed: dict[int, Placement], keep: bool
+) -> Placement:
+    layout, source = weight_layout(
+        entry.variable, entry.layers, distribution, entry.key, placed, keep
+    )
+    weight = Weight(entry.key, entry.variable.path, shape_of(entry.variable))
+    axes = None if layout.is_split else distribution._gradient(weight)
+    gradient = layout if axes is None else Layout(axes, distribution.mesh)
+    slots = slot_layout(weight, layout, distribution)
+    return _placement(entry, layout, source, gradient=gradient, slots=slots)
+
+
+def _placement(entry: Entry, layout: Layout, source: str, **more: Any) -> Placement:
+    variable, dtype = entry.variable, dtype_of(entry.variable)
+    about = entry.key, variable.path, entry.role, shape_of(variable), dtype.name, dtype.itemsize
+    return Placement(*about, layout, source, variable=weakref.ref(variable), **more)
+
+
+def _follow_kernel(
+    layer: keras.Layer, name: str, factor: str, mesh: Mesh, placed: dict[int, Placement]
+) -> Choice | None:
+    """LoRA's `a` spans the kernel's leading dimensions, and `b` its last."""
+    kernel = next((w for w in _compat.own_weights(layer) if w.name == name), None)
+    if id(kernel) in placed:
+        axes = placed[id(kernel)].layout.axes
+    elif kernel is not None and is_sharded(kernel) and kernel.layout.mesh == mesh:
+        axes = kernel.layout.axes
+    else:
+        return None
+    return Choice((*axes[:-1], None) if factor == "a" else (None, axes[-1]), f"follows {name}")
+
+
+def _output_axes(key: str, layer: keras.Layer, distribution: Distribution) -> Axes | None:
+    path = _compat.layer_path(layer)
+    own = annotations.layouts_of(layer).get(annotations.OUTPUT)
+    choice = distribution._output(key, path)
+    if own is not None:
+        choice = Choice(own, f"annotation {annotations.OUTPUT} of {layer.name}")
+    if choice is None:
+        return None
+    checked(f"{path}/output", (None,) * len(choice.axes), choice, distribution.mesh)
+    for outputs in _compat.symbolic_outputs(layer):
+        # Logits over a padded vocabulary are uneven by design.
+        uneven = range(outputs[0].ndim) if isinstance(layer, keras.layers.Embedding) else [0]
+        checked(f"{path}/output", outputs[0].shape, choice, distribution.mesh, uneven)
+    return choice.axes

@@ -1,0 +1,312 @@
+"""One distributed model: its plan, and the steps compiled for it."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import signal
+import threading
+import warnings
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+import keras
+
+from .. import _compat, backends
+from ..backends.protocols import Batch, Program, Result, Spec
+from ..sharding import EngineError, Layout, Plan
+from . import annotations, planning, trees
+from . import variable as variables
+from .distributions import Distribution
+from .pins import Pins
+from .planning import ORIGIN, Origin
+from .structure import Structure, walk
+from .variable import is_sharded
+
+# A short batch that needs this much more working memory than a full one is worth a warning.
+SHORT_BATCH_RATIO, SHORT_BATCH_BYTES = 1.25, 2**23
+
+
+@dataclasses.dataclass
+class Compiled:
+    program: Program
+    batch: Batch
+    outputs: trees.Skeleton
+
+
+@dataclasses.dataclass
+class Task:
+    """A function of one nested argument, and the name under which its programs are kept."""
+
+    name: Hashable
+    function: Callable[[Any], Any]
+    masks: bool = False
+
+
+class Staged:
+    """A batch that is on its way to the devices."""
+
+    def __init__(self, session: Session, task: Task, data: Any) -> None:
+        self._session, self._task = session, task
+        self._skeleton, self._arrays = trees.split(data, trees.to_host, task.masks)
+        self._stage()
+
+    def _stage(self) -> None:
+        self._compiled = self._session.compiled(self._task, self._skeleton, self._arrays)
+        self._generation = self._session.generation
+        self._run = self._compiled.program.stage(self._arrays)
+
+    def run(self) -> tuple[trees.Skeleton, Result]:
+        if self._generation != self._session.generation:
+            self._stage()
+        with _uninterrupted():
+            return self._compiled.outputs, self._run()
+
+
+class Session:
+    def __init__(self, model: keras.Model, distribution: Distribution, whole: bool) -> None:
+        self.model = model
+        self.distribution = distribution
+        self.whole = whole
+        self.engine = backends.current().engines[0]
+        # Counts the times that the compiled steps were dropped.
+        self.generation = 0
+        # The validation data of the `fit` under way.
+        self.validation: Any = None
+        self._backend = backends.current()
+        self._plan: Plan | None = None
+        self._structure = Structure()
+        self._facts: list[Any] = []
+        self._traced = False
+        self._programs: dict[Hashable, Compiled] = {}
+        _sessions.add(self)
+
+    @property
+    def plan(self) -> Plan:
+        self.refresh()
+        assert self._plan is not None
+        replicated = {op for c in self._programs.values() for op in c.program.replicated}
+        return dataclasses.replace(
+            self._plan, engine=self.engine, replicated=tuple(sorted(replicated))
+        )
+
+    @property
+    def structure(self) -> Structure:
+        return self._structure
+
+    def use(self, distribution: Distribution, whole: bool) -> None:
+        """Plan for `distribution` and move there. If the plan is refused, nothing changes."""
+        self._place(walk(self.model), distribution, whole)
+
+    def refresh(self) -> None:
+        """Plan again if variables were added, frozen or moved since the last time."""
+        if self._backend is not backends.current():
+            self._backend, self.engine = backends.current(), backends.current().engines[0]
+        structure = walk(self.model)
+        if not _same(_facts(structure), self._facts):
+            self._place(structure, self.distribution, self.whole)
+        elif any(cell.retired for c in self._programs.values() for cell in c.program.cells):
+            self.forget_programs()
+
+    def forget_programs(self) -> None:
+        self._programs.clear()
+        self.generation += 1
+
+    def run(self, task: Task, data: Any) -> tuple[trees.Skeleton, Result]:
+        outputs, result = Staged(self, task, data).run()
+        result.check()
+        return outputs, result
+
+    def compiled(self, task: Task, skeleton: trees.Skeleton, arrays: Sequence[Any]) -> Compiled:
+        specs = tuple(Spec(array.shape, array.dtype) for array in arrays)
+        key = task.name, skeleton.key(), specs
+        if key not in self._programs:
+            compiled = self._compile(task, skeleton, specs)
+            if self._absorb_new_variables():
+                compiled = self._compile(task, skeleton, specs)
+            self._check_short_batch(task, compiled)
+            self._programs[key] = compiled
+        return self._programs[key]
+
+    def _place(
+        self, structure: Structure, distribution: Distribution, whole: bool, keep: bool = False
+    ) -> None:
+        backends.current().check_mesh(distribution.mesh)
+        plan = planning.make_plan(
+            structure, distribution, self.engine, whole=whole, traced=self._traced
+        )
+        self.distribution, self.whole = distribution, whole
+        for entry, placement in zip(structure.entries, plan.placements, strict=True):
+            with _uninterrupted():
+                variables.move(entry.variable, placement.layout)
+                setattr(entry.variable, ORIGIN, Origin(distribution, placement.source))
+        _compat.prune_pending()
+        facts = _facts(structure)
+        if not keep and (plan != self._plan or not _same(facts, self._facts)):
+            self.forget_programs()
+        self._plan, self._structure, self._facts = plan, structure, facts
+        for layer in structure.layers.values():
+            if isinstance(layer, keras.Model) and layer is not self.model:
+                attach(layer, distribution, whole=False)
+
+    def _absorb_new_variables(self) -> bool:
+        """Plan for what a trace built. Returns whether that makes the trace out of date."""
+        structure = walk(self.model)
+        if self._traced and _same(_facts(structure), self._facts):
+            return False
+        cells = [vars(entry.variable).get("cell") for entry in structure.entries]
+        assert self._plan is not None
+        outputs, self._traced = self._plan.outputs, True
+        self._place(structure, self.distribution, self.whole, keep=True)
+        moved = not _same(cells, [entry.variable.cell for entry in structure.entries])
+        if moved or outputs != self._plan.outputs:
+            self.forget_programs()
+            return True
+        return False
+
+    def _compile(self, task: Task, skeleton: trees.Skeleton, specs: tuple[Spec, ...]) -> Compiled:
+        assert self._plan is not None
+        rows = next((spec.shape[0] for spec in specs if spec.shape), None)
+        batch = Batch(specs, rows, self._plan.mesh, self._plan.batch_axes)
+        pins = Pins(self._plan, self._structure, batch)
+        outputs: list[trees.Skeleton] = []
+
+        def function(inputs: Sequence[Any]) -> list[Any]:
+            with pins.applied():
+                result = task.function(skeleton.fill(inputs))
+                shape, tensors = trees.split(result, keras.ops.convert_to_tensor, task.masks)
+            outputs.append(shape)
+            return tensors
+
+        cells = [entry.variable.cell for entry in self._structure.entries]
+        while True:
+            try:
+                with self.distribution.scope(), _compat.without_stock_distribution():
+                    program = self._backend.compile(function, batch, cells, self.engine)
+                return Compiled(program, batch, outputs[-1])
+            except EngineError as error:
+                if self.engine == self._backend.engines[-1]:
+                    raise
+                self.engine = self._backend.engines[-1]
+                self.forget_programs()
+                warnings.warn(f"Using the {self.engine} engine, because {error}", stacklevel=2)
+            finally:
+                _compat.set_added_losses(self.model, [])  # they are the trace's tensors
+
+    def _check_short_batch(self, task: Task, short: Compiled) -> None:
+        batch = short.batch
+        parts = Layout((batch.axes,), batch.mesh).parts[0]
+        if not batch.rows or batch.rows % parts == 0:
+            return
+        for key, full in self._programs.items():
+            assert isinstance(key, tuple)
+            if key[0] != task.name or (full.batch.rows or 0) < batch.rows:
+                continue
+            needed, usual = short.program.temporary_bytes(), full.program.temporary_bytes()
+            if needed and usual and needed > usual * SHORT_BATCH_RATIO + SHORT_BATCH_BYTES:
+                warnings.warn(
+                    f"A batch of {batch.rows} rows needs {needed >> 20} MiB of working memory per "
+                    f"device, and one of {full.batch.rows} only {usual >> 20} MiB: {parts} devices "
+                    "don't divide it, so the compiler replicated part of the step. If memory is "
+                    f"short, give the last batch a multiple of {parts} rows.",
+                    stacklevel=2,
+                )
+                return
+
+
+_sessions: weakref.WeakSet[Session] = weakref.WeakSet()
+
+
+def forget_all_programs() -> None:
+    for session in _sessions:
+        session.forget_programs()
+
+
+class _Suspension(threading.local):
+    on = False
+
+
+_suspension = _Suspension()
+
+
+@contextlib.contextmanager
+def suspended() -> Iterator[None]:
+    """Let every model run stock code for a while."""
+    outer, _suspension.on = _suspension.on, True
+    try:
+        yield
+    finally:
+        _suspension.on = outer
+
+
+def session_of(model: keras.Model) -> Session | None:
+    return None if _suspension.on else vars(model).get("_dtensor_session")
+
+
+def attach(model: keras.Model, distribution: Distribution, whole: bool) -> Session:
+    """Make `distribution` the model's own. Nothing moves until the session is refreshed."""
+    session = session_of(model)
+    if session is None:
+        session = vars(model)["_dtensor_session"] = Session(model, distribution, whole)
+        if hasattr(type(model), "make_generate_function"):
+            vars(model)["make_generate_function"] = lambda: generate_function(model)
+    elif session.distribution is not distribution:
+        session.distribution, session.whole, session._facts = distribution, whole, []
+    return session
+
+
+def detach(model: keras.Model) -> None:
+    for name in ("_dtensor_session", "make_generate_function"):
+        vars(model).pop(name, None)
+    # Keras's own compiled functions have captured variables that no longer exist.
+    for name in ("train_function", "test_function", "predict_function", "generate_function"):
+        if vars(model).get(name) is not None:
+            setattr(model, name, None)
+
+
+def generate_function(model: keras.Model) -> Callable[..., Any]:
+    """Stands in for KerasHub's compiled `generate_step`."""
+
+    def generate(*args: Any, **kwargs: Any) -> Any:
+        session = session_of(model)
+        assert session is not None
+        session.refresh()
+        name = "generate", getattr(model, "sampler", None)
+        task = Task(name, lambda given: model.generate_step(*given[0], **given[1]))
+        outputs, result = session.run(task, (args, kwargs))
+        return outputs.fill(result.tensors())
+
+    return generate
+
+
+def _facts(structure: Structure) -> list[Any]:
+    """Everything that a plan or a trace depends on, to be compared by identity."""
+    facts: list[Any] = []
+    for entry in structure.entries:
+        variable = entry.variable
+        facts += [variable, variable.trainable, variable.cell if is_sharded(variable) else None]
+    for layer in structure.layers.values():
+        facts += [layer, layer.trainable, annotations.layouts_of(layer) or None]
+    return facts
+
+
+def _same(a: Sequence[Any], b: Sequence[Any]) -> bool:
+    return len(a) == len(b) and all(x is y for x, y in zip(a, b, strict=True))
+
+
+@contextlib.contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Hold Ctrl-C back while state is between its old and its new arrays."""
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    held: list[Any] = []
+    signal.signal(signal.SIGINT, lambda *args: held.append(args))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if held:
+            handler(*held[0])

@@ -1,0 +1,33 @@
+"""Keras's layers with layouts: each takes `<weight>_layout=` and `output_layout=`."""
+
+from .stock import (
+    BatchNormalization,
+    Conv1D,
+    Conv2D,
+    Conv3D,
+    Dense,
+    EinsumDense,
+    Embedding,
+    GroupQueryAttention,
+    LayerNormalization,
+    MultiHeadAttention,
+    Relayout,
+    ReversibleEmbedding,
+    RMSNormalization,
+)
+
+__all__ = [
+    "BatchNormalization",
+    "Conv1D",
+    "Conv2D",
+    "Conv3D",
+    "Dense",
+    "EinsumDense",
+    "Embedding",
+    "GroupQueryAttention",
+    "LayerNormalization",
+    "MultiHeadAttention",
+    "RMSNormalization",
+    "Relayout",
+    "ReversibleEmbedding",
+]
