@@ -8,7 +8,7 @@ from typing import Any
 
 import keras
 from keras.src import backend
-from keras.src.backend.common import global_state, masking, stateless_scope, variables
+from keras.src.backend.common import global_state, masking, stateless_scope, symbolic_scope, variables
 from keras.src.optimizers.base_optimizer import BaseOptimizer
 from keras.src.saving import serialization_lib
 from keras.src.trainers.data_adapters import array_slicing, data_adapter_utils
@@ -22,6 +22,7 @@ backend_random = backend.random
 get_mask = masking.get_keras_mask
 set_mask = masking.set_keras_mask
 in_stateless_scope = stateless_scope.in_stateless_scope
+in_symbolic_scope = symbolic_scope.in_symbolic_scope
 pythonify_logs = python_utils.pythonify_logs
 train_validation_split = array_slicing.train_validation_split
 class_weight_to_sample_weights = data_adapter_utils.class_weight_to_sample_weights

@@ -37,6 +37,8 @@ class Batch:
     rows: int | None
     mesh: Mesh
     axes: tuple[str, ...]
+    # One batch with these specs, while the step is being compiled.
+    sample: Sequence[np.ndarray] = ()
 
     def layout(self, spec: Spec) -> Layout:
         if spec.shape and spec.shape[0] == self.rows:

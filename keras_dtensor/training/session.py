@@ -122,9 +122,9 @@ class Session:
         specs = tuple(Spec(array.shape, array.dtype) for array in arrays)
         key = task.name, skeleton.key(), specs
         if key not in self._programs:
-            compiled = self._compile(task, skeleton, specs)
+            compiled = self._compile(task, skeleton, specs, arrays)
             if self._absorb_new_variables():
-                compiled = self._compile(task, skeleton, specs)
+                compiled = self._compile(task, skeleton, specs, arrays)
             self._check_short_batch(task, compiled)
             self._programs[key] = compiled
         return self._programs[key]
@@ -165,10 +165,10 @@ class Session:
             return True
         return False
 
-    def _compile(self, task: Task, skeleton: trees.Skeleton, specs: tuple[Spec, ...]) -> Compiled:
+    def _compile(self, task: Task, skeleton: trees.Skeleton, specs: tuple[Spec, ...], sample: Sequence[Any]) -> Compiled:
         assert self._plan is not None
         rows = next((spec.shape[0] for spec in specs if spec.shape), None)
-        batch = Batch(specs, rows, self._plan.mesh, self._plan.batch_axes)
+        batch = Batch(specs, rows, self._plan.mesh, self._plan.batch_axes, sample)
         pins = Pins(self._plan, self._structure, batch)
         outputs: list[trees.Skeleton] = []
 
@@ -184,7 +184,7 @@ class Session:
             try:
                 with self.distribution.scope(), _compat.without_stock_distribution():
                     program = self._backend.compile(function, batch, cells, self.engine)
-                return Compiled(program, batch, outputs[-1])
+                return Compiled(program, dataclasses.replace(batch, sample=()), outputs[-1])
             except EngineError as error:
                 if self.engine == self._backend.engines[-1]:
                     raise

@@ -81,5 +81,24 @@ def contracted_dimensions(convolution: Any) -> tuple[int, int]:
     return numbers.input_feature_dimension, numbers.kernel_input_feature_dimension
 
 
+def scattered_dimensions(scatter: Any) -> list[tuple[int, list[int]]]:
+    """For a scatter's indices and each of its updates: the operand's position, and the dimensions
+    along which it lists separate updates to one array."""
+    numbers = stablehlo.ScatterDimensionNumbers(scatter.attributes["scatter_dimension_numbers"])
+    indices = len(scatter.operands) // 2
+
+    def without(position: int, dimensions: Sequence[int]) -> list[int]:
+        return [d for d in range(len(operand_shape(scatter, position))) if d not in dimensions]
+
+    listing = without(indices, [numbers.index_vector_dim])
+    pairs = [
+        pair
+        for pair in zip(listing, without(indices + 1, numbers.update_window_dims), strict=True)
+        if pair[0] not in numbers.scatter_indices_batching_dims
+    ]
+    updates = [(p, [pair[1] for pair in pairs]) for p in range(indices + 1, len(scatter.operands))]
+    return [(indices, [pair[0] for pair in pairs]), *updates]
+
+
 def operand_shape(operation: Any, position: int) -> tuple[int, ...]:
     return tuple(operation.operands[position].type.shape)

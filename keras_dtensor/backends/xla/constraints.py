@@ -5,20 +5,23 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from ...sharding import Axes, EngineError, Mesh
+from ...sharding import Axes, EngineError, Layout, Mesh
 from ...sharding.layout import names_in
-from ..protocols import FREE
+from ..protocols import FREE, Batch
 from . import _compat
 
 # The custom call that stands for a pin in HLO from TensorFlow; its configuration is JSON axes.
 PIN_TARGET = "keras_dtensor.pin"
 
 
-def apply(lowered: Any, mesh: Mesh) -> None:
-    names = ("stablehlo.custom_call", "stablehlo.convolution", "stablehlo.set_dimension_size")
-    for operation in _compat.operations(lowered, names):
+def apply(lowered: Any, batch: Batch) -> None:
+    mesh = batch.mesh
+    names = ("custom_call", "convolution", "scatter", "set_dimension_size")
+    for operation in _compat.operations(lowered, [f"stablehlo.{name}" for name in names]):
         if operation.name == "stablehlo.convolution":
             _guard_kernel_gradient(operation, mesh)
+        elif operation.name == "stablehlo.scatter":
+            _guard_scatter(operation, batch)
         elif operation.name == "stablehlo.set_dimension_size":
             raise EngineError(
                 "the xla engine can't run a step in which a shape depends on the data, as it "
@@ -44,6 +47,24 @@ def _guard_kernel_gradient(convolution: Any, mesh: Mesh) -> None:
         rank = len(_compat.operand_shape(convolution, position))
         axes = tuple(mesh.axis_names if d == dimension else None for d in range(rank))
         _compat.constrain_operand(convolution, position, _shardy(mesh, axes))
+
+
+def _guard_scatter(scatter: Any, batch: Batch) -> None:
+    """Keep a scatter's list of updates from being split unevenly.
+
+    The partitioner would add the padding's leftovers to the result, which spoils the gradient of
+    an embedding table on a short batch.
+    """
+    rows = Layout((batch.axes,), batch.mesh)
+    for position, dimensions in _compat.scattered_dimensions(scatter):
+        shape = _compat.operand_shape(scatter, position)
+        axes: list[Any] = [FREE] * len(shape)
+        for dimension in dimensions:
+            if shape[dimension] % batch.mesh.size:
+                by_rows = dimension == dimensions[0] and shape[dimension] % rows.parts[0] == 0
+                axes[dimension] = rows.axes[0] if by_rows else None
+        if any(axis != FREE for axis in axes):
+            _compat.constrain_operand(scatter, position, _shardy(batch.mesh, tuple(axes)))
 
 
 def _shardy(mesh: Mesh, axes: Axes) -> str:

@@ -68,7 +68,7 @@ class XlaProgram:
                 run, donate_argnums=0, out_shardings=([s.sharding for s in written], None)
             )
             lowered = jitted.lower(written, read, self._inputs)
-            constraints.apply(lowered, batch.mesh)
+            constraints.apply(lowered, batch)
             self.compiled = lowered.compile()
 
     def temporary_bytes(self) -> int | None:

@@ -1,0 +1,103 @@
+"""Every use of TensorFlow's private API. Each has a contract test."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.compiler.tf2xla.python import xla
+from tensorflow.dtensor.python import accelerator_util, gen_dtensor_ops
+from tensorflow.python.eager import context, record, tape
+from tensorflow.python.framework import function_def_to_graph
+from tensorflow.python.ops import handle_data_util, resource_variable_ops
+
+
+def has_started() -> bool:
+    """Whether the devices can no longer be configured."""
+    return context.context()._initialized
+
+
+def accelerators_initialized() -> bool:
+    return accelerator_util.is_initialized()
+
+
+def wait() -> None:
+    """Finish the ops that DTensor has queued, and raise their errors."""
+    context.async_wait()
+
+
+def clear_kernels() -> None:
+    context.context().clear_kernel_cache()
+
+
+def unique_id(variable: tf.Variable) -> str:
+    """What a Keras optimizer finds a weight's slots by."""
+    return variable._unique_id
+
+
+def set_unique_id(variable: tf.Variable, key: str) -> None:
+    variable._unique_id = key
+
+
+def empty_variable(shape: Sequence[int], dtype: Any, name: str, trainable: bool) -> tf.Variable:
+    """A variable without memory, good for tracing alone."""
+    with tf.init_scope():
+        return resource_variable_ops.UninitializedVariable(
+            shape=shape, dtype=tf.as_dtype(dtype), name=name, trainable=trainable
+        )
+
+
+def mark(tensor: tf.Tensor, text: str) -> tf.Tensor:
+    """A `Relayout` op that carries `text` to the replay. It never runs."""
+    return gen_dtensor_ops.relayout(tensor, text)
+
+
+def is_recording() -> bool:
+    """Whether a gradient tape is open."""
+    return record.could_possibly_record()
+
+
+def record_read(variable: tf.Variable, value: tf.Tensor) -> None:
+    """Tell open tapes that `value` was read from `variable`."""
+    if variable.trainable:
+        tape.variable_accessed(variable)
+    record.record_operation("ReadVariableOp", [value], [variable.handle], lambda grad: [grad])
+
+
+def function_graph(op: tf.Operation, name: str) -> Any:
+    """The graph of a function that `op` calls."""
+    function = op.graph._get_function(name)
+    with op.graph.as_default():
+        return function_def_to_graph.function_def_to_graph(function.cached_definition)
+
+
+def copy_op(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    """Add an op like `op` to the current graph."""
+    attributes = {name: value for name, value in op.node_def.attr.items() if name[0] != "_"}
+    graph = tf.compat.v1.get_default_graph()
+    return list(graph._create_op_internal(op.type, list(inputs), attrs=attributes).outputs)
+
+
+def is_stateful(op: tf.Operation) -> bool:
+    return op._is_stateful
+
+
+def copy_handle_data(source: tf.Tensor, target: tf.Tensor) -> None:
+    """Carry over the element shapes of a tensor list."""
+    handle_data_util.copy_handle_data(source, target)
+
+
+def custom_call(tensor: tf.Tensor, target: str, config: str) -> tf.Tensor:
+    spec = tf.TensorSpec(tensor.shape, tensor.dtype)
+    return xla.custom_call_v2(target, [tensor], [spec], backend_config=config)[0]
+
+
+def flat_caller(concrete: Any) -> Callable[[list[Any]], Any]:
+    """Calls a concrete function on flat tensors without checking them again at each step."""
+    captured = concrete.captured_inputs
+    return lambda inputs: concrete._call_flat(inputs, captured)
+
+
+def set_input(op: tf.Operation, position: int, tensor: tf.Tensor) -> None:
+    op._update_input(position, tensor)

@@ -1,0 +1,131 @@
+"""The `Backend` for TensorFlow: state is `DVariable`s, lent to XLA while that engine runs."""
+
+from __future__ import annotations
+
+import itertools
+import warnings
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.experimental import dtensor
+
+from ... import _compat as keras_compat
+from ...sharding import Layout, Mesh, blocks
+from ...sharding.blocks import Source
+from .. import has_jax
+from ..cell import Cell
+from ..protocols import Batch, Program, Spec, StepFunction
+from . import _compat, arrays
+from .dtensor_executor import DTensorProgram
+from .programs import GraphProgram, GraphStep
+from .stores import Identity, VisibleStore, working_kind
+
+_numbers = itertools.count()
+
+
+class Adapter:
+    builds_before_stepping = False
+
+    def __init__(self, engine: str, virtual_cpus: int | None) -> None:
+        arrays.start(virtual_cpus)
+        self.engines: tuple[str, ...] = (engine,)
+        if engine == "auto":
+            on_cpus = arrays.device_type() == "CPU"
+            self.engines = ("xla", "dtensor") if on_cpus and has_jax() else ("dtensor",)
+        if "xla" in self.engines:
+            try:
+                self._start_xla()
+            except RuntimeError as error:
+                if engine == "xla":
+                    raise
+                self.engines = ("dtensor",)
+                warnings.warn(f"Using the dtensor engine: {error}", stacklevel=4)
+
+    def _start_xla(self) -> None:
+        from ..xla import arrays as xla_arrays
+
+        platform = arrays.device_type().lower()
+        xla_arrays.start(platform, arrays.device_count() if platform == "cpu" else None)
+
+    def device_count(self) -> int:
+        return arrays.device_count()
+
+    def check_mesh(self, mesh: Mesh) -> None:
+        arrays.native_mesh(mesh)
+
+    def new_cell(self, variable: Any, spec: Spec, layout: Layout, source: Source) -> Cell:
+        if "cell" in vars(variable):
+            identity = variable.cell.identity
+        elif (plain := keras_compat.plain_value(variable)) is not None:
+            identity = Identity(variable.name, _compat.unique_id(plain), plain.trainable)
+        else:
+            identity = Identity(variable.name, f"sharded_{next(_numbers)}", variable.trainable)
+        if self.engines[0] == "dtensor":
+            return Cell(spec, layout, working_kind(spec.shape, layout), source, identity)
+        from ..xla.arrays import XlaStore
+
+        return Cell(spec, layout, XlaStore, source, identity)
+
+    def native(self, cell: Cell) -> Any:
+        return cell.store(VisibleStore).variable
+
+    def operand(self, cell: Cell) -> Any:
+        if not tf.executing_eagerly():
+            if keras_compat.in_symbolic_scope():  # Keras only wants shapes
+                return _compat.empty_variable(cell.shape, cell.dtype, cell.identity.name, False)
+            raise RuntimeError(
+                f"the sharded variable {cell.identity.name} is used inside a tf.function or a "
+                "tf.data pipeline, where its value would be frozen. Put the code in the model's "
+                "train_step or predict_step, or call kd.distribute(model, None) first."
+            )
+        value = tf.convert_to_tensor(cell.numpy())
+        if _compat.is_recording():
+            _compat.record_read(self.native(cell), value)
+        return value
+
+    def plain(self, cell: Cell, trainable: bool) -> Any:
+        identity = cell.identity
+        watched = trainable or identity.trainable
+        return identity.give(tf.Variable(cell.numpy(), name=identity.name, trainable=watched))
+
+    def source(self, value: Any, dtype: np.dtype) -> Source | None:
+        if not tf.is_tensor(value):
+            return None
+        value = tf.convert_to_tensor(value)
+        if dtensor.is_dtensor(value):
+            return blocks.from_shards(arrays.local_shards(value), dtype)
+        return blocks.from_array(np.asarray(value), dtype)
+
+    def settle(self, cells: Sequence[Cell]) -> None:
+        for cell in cells:
+            even = blocks.padded_shape(cell.shape, cell.layout) == cell.shape
+            if even and VisibleStore in cell.stores and not cell.retired:
+                self.native(cell)
+
+    def input_dtype(self, dtype: np.dtype) -> np.dtype:
+        return np.dtype(object) if dtype.kind in "SU" else dtype
+
+    def is_traced(self, values: Sequence[Any]) -> bool:
+        return not tf.executing_eagerly() or _compat.is_recording()
+
+    def eagerly(self) -> AbstractContextManager[Any]:
+        return tf.init_scope()
+
+    def step(self, model: Any, kind: str, data: Any) -> Any:
+        return getattr(model, f"{kind}_step")(data)
+
+    def compile(
+        self, function: StepFunction, batch: Batch, cells: Sequence[Cell], engine: str
+    ) -> Program:
+        step = GraphStep(function, batch, for_xla=engine == "xla")
+        if engine == "dtensor":
+            return GraphProgram(step, batch, DTensorProgram)
+        from .xla_executor import compile_step
+
+        return GraphProgram(step, batch, compile_step)
+
+    def shutdown(self) -> None:
+        _compat.clear_kernels()

@@ -1,0 +1,124 @@
+"""Runs a step on native DTensor, updating the cells' `DVariable`s in place."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.experimental import dtensor
+
+from ...sharding import EngineError, Layout, blocks
+from ...sharding.layout import names_in
+from ..cell import Cell
+from ..protocols import Batch, Spec
+from . import _compat, arrays
+from .dtensor_layouts import Propagation
+from .dtensor_replay import DTensorReplay
+from .programs import GraphStep
+from .stores import VisibleStore, working_store
+
+
+class DTensorResult:
+    def __init__(self, values: list[np.ndarray]) -> None:
+        self._values = values
+
+    def check(self) -> None:
+        pass
+
+    def numpy(self) -> list[np.ndarray]:
+        return self._values
+
+    lazy = tensors = numpy
+
+
+class DTensorProgram:
+    def __init__(self, step: GraphStep, batch: Batch) -> None:
+        self.cells: Sequence[Cell] = [*step.written, *step.read]
+        self.replicated: set[str] = set()
+        self._mesh = arrays.native_mesh(batch.mesh)
+        self._layouts = [self._input_layout(batch, spec) for spec in batch.specs]
+        stores = [working_store(cell) for cell in self.cells]
+
+        @tf.function(autograph=False)
+        def run(*inputs: Any) -> list[Any]:
+            layouts = Propagation(batch.mesh, self.replicated)
+            state = [self._load(layouts, store) for store in stores]
+            given = [layouts.relayout(x, _specs(to)) for x, to in zip(inputs, self._layouts, strict=True)]
+            new, outputs = step.apply(functools.partial(DTensorReplay, layouts), state, given)
+            stored = layouts.settle([_to_stored(x, to) for x, to in zip(new, stores, strict=False)])
+            stored = [layouts.relayout(x, _specs(to.unfolded)) for x, to in zip(stored, stores, strict=False)]
+            outputs = [layouts.relayout(x, layouts.specs(x)) for x in layouts.settle(outputs)]
+            # Nothing is assigned until everything is computed, so a failed step changes nothing.
+            with tf.control_dependencies([*stored, *outputs]):
+                done = tf.no_op()
+            with tf.control_dependencies([done]):
+                for value, store in zip(stored, stores, strict=False):
+                    store.variable.assign(value, read_value=False)
+            return outputs
+
+        concrete = run.get_concrete_function(*(tf.TensorSpec(*spec) for spec in batch.specs))
+        self._call = _compat.flat_caller(concrete)
+
+    def _input_layout(self, batch: Batch, spec: Spec) -> Layout:
+        layout = batch.layout(spec)
+        if not layout.is_split:
+            return Layout.replicated(batch.mesh, len(spec.shape))
+        name = next(name for name in batch.axes if batch.mesh.shape[name] > 1)
+        if spec.shape[0] % batch.mesh.shape[name]:
+            self.replicated.add(f"the batch of {spec.shape[0]} rows")
+            return Layout.replicated(batch.mesh, len(spec.shape))
+        return Layout((name, *layout.axes[1:]), batch.mesh)
+
+    def _load(self, layouts: Propagation, store: VisibleStore) -> tf.Tensor:
+        """A variable's value in its true shape, gathered as far as that takes."""
+        value = layouts.relayout(store.variable.read_value(), _specs(store.unfolded))
+        shape = store.spec.shape
+        padded = blocks.padded_shape(shape, store.layout)
+        if value.shape != padded:
+            value = tf.reshape(value, padded)
+        if padded != shape:
+            self.replicated.add(f"the padded {store.identity.name} {shape}")
+            value = tf.slice(value, [0] * len(shape), shape)
+        return value
+
+    def temporary_bytes(self) -> int | None:
+        return None
+
+    def stage(self, inputs: Sequence[np.ndarray]) -> Callable[[], DTensorResult]:
+        placed = [
+            arrays.from_shards(array.shape, layout, array.__getitem__)
+            for array, layout in zip(inputs, self._layouts, strict=True)
+        ]
+        return functools.partial(self._run, placed)
+
+    def _run(self, inputs: list[Any]) -> DTensorResult:
+        for cell in self.cells:
+            working_store(cell)
+        failure = None
+        # The scope does not survive an exception, so none passes through it.
+        with dtensor.default_mesh(self._mesh):
+            try:
+                outputs = self._call(inputs)
+                _compat.wait()
+            except tf.errors.OpError as error:
+                failure = error
+        if failure is not None:
+            raise EngineError(f"the dtensor engine can't run this step: {failure.message:.1500}") from failure
+        return DTensorResult([arrays.to_numpy(output) for output in outputs])
+
+
+def _specs(layout: Layout) -> list[str | None]:
+    return [next(iter(names_in(axis)), None) for axis in layout.axes]
+
+
+def _to_stored(value: tf.Tensor, store: VisibleStore) -> tf.Tensor:
+    shape = store.spec.shape
+    padded = blocks.padded_shape(shape, store.layout)
+    if padded != shape:
+        value = tf.pad(value, [(0, n - m) for n, m in zip(padded, shape, strict=True)])
+    if value.shape != store.variable.shape:
+        value = tf.reshape(value, store.variable.shape)
+    return value

@@ -1,0 +1,199 @@
+"""Writes a step for native DTensor, trading the ops it can't split for ones it can."""
+
+from __future__ import annotations
+
+import json
+import string
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from ...sharding import Axes
+from . import _compat
+from .dtensor_layouts import Propagation
+from .replay import Replay
+
+_REWRITES: dict[str, Callable[..., Any]] = {}
+
+
+class DTensorReplay(Replay):
+    engine = "dtensor"
+
+    def __init__(self, layouts: Propagation, *args: Any) -> None:
+        super().__init__(*args)
+        self._layouts = layouts
+
+    def pin(self, tensor: tf.Tensor, axes: Axes) -> tf.Tensor:
+        return _compat.mark(tensor, json.dumps(axes))
+
+    def carried(self, tensors: Sequence[Any], like: Sequence[Any] | None = None) -> list[Any]:
+        settled = self._layouts.settle(tensors)
+        models = settled if like is None else like
+        pairs = zip(settled, models, strict=True)
+        return [self._layouts.relayout(x, self._layouts.specs(model)) for x, model in pairs]
+
+    def copy(self, op: tf.Operation, inputs: Sequence[Any]) -> list[Any]:
+        if op.type in _REWRITES and all(x.shape.is_fully_defined() for x in inputs):
+            results = _REWRITES[op.type](op, *inputs)
+            if results is not None:
+                return tf.nest.flatten(results)
+        return super().copy(op, inputs)
+
+
+def _rewrite(kinds: str) -> Callable[[Any], Any]:
+    def register(function: Any) -> Any:
+        _REWRITES.update(dict.fromkeys(kinds.split(), function))
+        return function
+
+    return register
+
+
+def _slice(x: tf.Tensor, axis: int, start: int, size: int) -> tf.Tensor:
+    shape, begin = x.shape.as_list(), [0] * x.shape.rank
+    begin[axis], shape[axis] = start, size
+    return tf.slice(x, begin, shape)
+
+
+def _pieces(x: tf.Tensor, axis: int, sizes: Sequence[int]) -> list[tf.Tensor]:
+    starts = np.cumsum([0, *sizes]).tolist()
+    return [_slice(x, axis, start, size) for start, size in zip(starts, sizes, strict=False)]
+
+
+@_rewrite("BiasAdd")
+def _bias_add(op: tf.Operation, x: Any, bias: Any) -> Any:
+    return x + bias if op.get_attr("data_format") == b"NHWC" else None
+
+
+@_rewrite("BiasAddGrad")
+def _bias_add_grad(op: tf.Operation, x: Any) -> Any:
+    last = op.get_attr("data_format") == b"NHWC"
+    return tf.reduce_sum(x, list(range(x.shape.rank - 1))) if last else None
+
+
+@_rewrite("Select")
+def _select(op: tf.Operation, holds: Any, x: Any, y: Any) -> Any:
+    ones = [1] * (x.shape.rank - holds.shape.rank)
+    return tf.where(tf.reshape(holds, [*holds.shape, *ones]) if ones else holds, x, y)
+
+
+@_rewrite("ClipByValue")
+def _clip(op: tf.Operation, x: Any, low: Any, high: Any) -> Any:
+    return tf.maximum(tf.minimum(x, high), low)
+
+
+@_rewrite("L2Loss")
+def _l2_loss(op: tf.Operation, x: Any) -> Any:
+    return tf.reduce_sum(tf.square(x), list(range(x.shape.rank))) / 2
+
+
+@_rewrite("Pack")
+def _pack(op: tf.Operation, *parts: Any) -> Any:
+    axis = op.get_attr("axis")
+    return tf.concat([tf.expand_dims(x, axis) for x in parts], axis) if parts[0].shape.rank else None
+
+
+@_rewrite("Unpack")
+def _unpack(op: tf.Operation, x: Any) -> Any:
+    axis = op.get_attr("axis") % x.shape.rank
+    return [tf.squeeze(piece, axis) for piece in _pieces(x, axis, [1] * x.shape[axis])]
+
+
+@_rewrite("Split SplitV")
+def _split(op: tf.Operation, *inputs: Any) -> Any:
+    x, axis = inputs[::-1] if op.type == "Split" else inputs[::2]
+    axis = tf.get_static_value(axis)
+    if axis is None or not all(piece.shape.is_fully_defined() for piece in op.outputs):
+        return None
+    return _pieces(x, int(axis), [piece.shape[int(axis)] for piece in op.outputs])
+
+
+@_rewrite("Einsum")
+def _einsum(op: tf.Operation, *inputs: Any) -> Any:
+    """Spell out an ellipsis."""
+    equation = op.get_attr("equation").decode()
+    left = equation.split("->")[0]
+    terms = left.split(",")
+    spare = [letter for letter in string.ascii_letters if letter not in equation]
+    hidden = [x.shape.rank - len(term) + 3 for x, term in zip(inputs, terms, strict=True)]
+    if "..." not in left:
+        return None
+    most = max(n for n, term in zip(hidden, terms, strict=True) if "..." in term)
+    shapes = {
+        tuple(x.shape[term.index("...") :][:n])
+        for x, term, n in zip(inputs, terms, hidden, strict=True)
+        if "..." in term
+    }
+    if len(shapes) > 1:  # named dimensions don't broadcast
+        return None
+    return tf.raw_ops.Einsum(inputs=inputs, equation=equation.replace("...", "".join(spare[:most])))
+
+
+def _window(op: tf.Operation, shape: Sequence[int], *bounds: Any) -> tuple[list[int], list[int]] | None:
+    """The corner and size of a strided slice, if it is constant and has no stride."""
+    values = [tf.get_static_value(bound) for bound in bounds]
+    if any(value is None for value in values):
+        return None
+
+    def flagged(mask: str, position: int) -> bool:
+        return bool(op.get_attr(f"{mask}_mask") >> position & 1)
+
+    slices: list[Any] = []
+    for i, (begin, end, stride) in enumerate(zip(*values, strict=True)):
+        if flagged("ellipsis", i):
+            slices.append(...)
+        elif flagged("new_axis", i):
+            continue
+        elif stride != 1:
+            return None
+        elif flagged("shrink_axis", i):
+            slices.append(slice(begin, begin + 1 or None))
+        else:
+            slices.append(slice(None if flagged("begin", i) else begin, None if flagged("end", i) else end))
+    at = slices.index(...) if ... in slices else len(slices)
+    given = [part for part in slices if part is not ...]
+    given[at:at] = [slice(None)] * (len(shape) - len(given))
+    spans = [range(*part.indices(size)) for part, size in zip(given, shape, strict=True)]
+    return ([span.start for span in spans], [len(span) for span in spans]) if all(spans) else None
+
+
+@_rewrite("StridedSlice")
+def _strided_slice(op: tf.Operation, x: Any, *bounds: Any) -> Any:
+    window, shape = _window(op, x.shape.as_list(), *bounds), op.outputs[0].shape
+    if window is None or not shape.is_fully_defined() or not x.shape.rank:
+        return None
+    return tf.reshape(tf.slice(x, *window), shape)
+
+
+@_rewrite("StridedSliceGrad")
+def _strided_slice_grad(op: tf.Operation, shape: Any, *inputs: Any) -> Any:
+    sizes = tf.get_static_value(shape)
+    window = None if sizes is None else _window(op, sizes.tolist(), *inputs[:3])
+    if window is None or not len(sizes):
+        return None
+    margins = [(start, int(n) - start - size) for start, size, n in zip(*window, sizes, strict=True)]
+    return tf.pad(tf.reshape(inputs[3], window[1]), margins)
+
+
+@_rewrite("Conv2DBackpropInput Conv2DBackpropFilter Conv3D Conv3DBackpropInputV2 Conv3DBackpropFilterV2")
+def _grouped(op: tf.Operation, *inputs: Any) -> Any:
+    """One convolution per group: the CPU has these kernels only under XLA."""
+    # The shapes of the image, the kernel and, for a gradient, the output. One may be a constant.
+    sized = 0 if "Input" in op.type else 1 if "Filter" in op.type else None
+    shapes = [
+        tf.get_static_value(x) if position == sized else x.shape for position, x in enumerate(inputs)
+    ]
+    if any(shape is None for shape in shapes) or not op.get_attr("data_format").endswith(b"C"):
+        return None
+    groups = int(shapes[0][-1] // shapes[1][-2])
+    if groups == 1:
+        return None
+    parts = []
+    for position, (x, shape) in enumerate(zip(inputs, shapes, strict=True)):
+        share = int(shape[-1]) // groups
+        if position == sized:
+            parts.append([tf.constant([*shape[:-1], share], x.dtype)] * groups)
+        else:
+            parts.append(_pieces(x, -1, [share] * groups))
+    return tf.concat([_compat.copy_op(op, group)[0] for group in zip(*parts, strict=True)], -1)

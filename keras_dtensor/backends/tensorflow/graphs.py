@@ -1,0 +1,105 @@
+"""Questions about a traced graph: what it calls, what it needs and what it assigns."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from . import _compat
+from .tracer import HOST
+
+CALLS = ("PartitionedCall", "StatefulPartitionedCall")
+BRANCHES = ("If", "StatelessIf", "Case", "StatelessCase")
+LOOPS = ("While", "StatelessWhile")
+PASS_THROUGH = ("Identity", "IdentityN", "StopGradient", "PreventGradient", "Snapshot", "EnsureShape")
+# Stateful, but of no effect unless their result is used.
+_READS = (
+    "ReadVariableOp",
+    "ResourceGather",
+    "ResourceGatherNd",
+    "VariableShape",
+    "VarIsInitializedOp",
+    "DisableCopyOnRead",
+    "LookupTableFindV2",
+    "LookupTableSizeV2",
+)
+
+
+class Graphs:
+    """Remembers the answers for one step's graph and the functions under it."""
+
+    def __init__(self) -> None:
+        self._functions: dict[str, Any] = {}
+
+    def called(self, op: tf.Operation) -> list[Any]:
+        """A call's function, a condition's branches in index order, or a loop's test and body."""
+        if op.type in CALLS:
+            names = [op.get_attr("f")]
+        elif op.type.endswith("If"):
+            names = [op.get_attr("else_branch"), op.get_attr("then_branch")]
+        elif op.type in BRANCHES:
+            names = op.get_attr("branches")
+        elif op.type in LOOPS:
+            names = [op.get_attr("cond"), op.get_attr("body")]
+        else:
+            return []
+        for name in names:
+            if name.name not in self._functions:
+                self._functions[name.name] = _compat.function_graph(op, name.name)
+        return [self._functions[name.name] for name in names]
+
+    def all_ops(self, graph: Any) -> Iterator[tf.Operation]:
+        for op in graph.get_operations():
+            yield op
+            for inner in self.called(op):
+                yield from self.all_ops(inner)
+
+    def has_effect(self, op: tf.Operation) -> bool:
+        inner = self.called(op)
+        if inner:
+            return any(self.has_effect(o) for graph in inner for o in graph.get_operations())
+        return _compat.is_stateful(op) and op.type not in _READS and not is_random(op)
+
+    def needed(self, graph: Any, outputs: Sequence[tf.Tensor]) -> tuple[list[Any], set[str]]:
+        """The ops to run, in program order, and the names of the tensors that they use."""
+        used = {tensor.name for tensor in outputs}
+        ops = []
+        for op in reversed(graph.get_operations()):
+            if any(tensor.name in used for tensor in op.outputs) or self.has_effect(op):
+                ops.append(op)
+                used.update(tensor.name for tensor in arguments(op))
+        return ops[::-1], used
+
+    def assigned(self, graph: Any) -> set[int]:
+        """The positions among the graph's inputs of the variables that it may assign."""
+        origin = {tensor.name: position for position, tensor in enumerate(graph.inputs)}
+        found = set()
+        for op in graph.get_operations():
+            sources = [origin.get(t.name) if t.dtype == tf.resource else None for t in op.inputs]
+            if op.type in PASS_THROUGH or op.type in LOOPS:
+                passed = zip(op.outputs, sources, strict=False)
+                origin.update({out.name: source for out, source in passed if source is not None})
+            if inner := self.called(op):
+                skip = op.type in BRANCHES
+                found |= {sources[i + skip] for g in inner for i in self.assigned(g)}
+            elif sources and self.has_effect(op):
+                found.add(sources[0])
+        return {position for position in found if position is not None}
+
+
+def is_random(op: tf.Operation) -> bool:
+    """Whether `op` draws from TensorFlow's global stream."""
+    return op.type in ("Multinomial", "TruncatedNormal") or op.type.startswith("Random")
+
+
+def is_host_mark(op: tf.Operation) -> bool:
+    return op.type == "Relayout" and op.get_attr("layout").decode() == HOST
+
+
+def arguments(op: tf.Operation) -> Sequence[tf.Tensor]:
+    """The inputs that the devices compute: not the text of a message, nor the host's work."""
+    if op.type == "Assert":
+        return op.inputs[:1]
+    return () if op.type == "PrintV2" or is_host_mark(op) else op.inputs

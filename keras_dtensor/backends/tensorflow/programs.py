@@ -1,0 +1,160 @@
+"""From a function to a `Program`, in the steps that both TensorFlow engines share."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+import tensorflow as tf
+
+from ..cell import Cell
+from ..protocols import Batch, Program, Result, Spec, StepFunction
+from . import arrays, graphs, tracer
+from .graphs import Graphs
+from .replay import Handle, Replay, lift
+from .rules import FAULT, STREAM, known
+
+
+class GraphStep:
+    """A traced step, seen as a function of the cells' values and a list of arrays.
+
+    The arrays are the batch's numbers, what the host made of it, the values of the ordinary
+    `tf.Variable`s that the step captured, and a seed if it uses TensorFlow's global stream.
+    """
+
+    def __init__(self, function: StepFunction, batch: Batch, for_xla: bool) -> None:
+        self._graphs = Graphs()
+        traced = self._traced = tracer.trace(function, batch, for_xla)
+        graph = traced.graph
+        used = self._graphs.needed(graph, graph.outputs)[1]
+        count = len(batch.specs)
+        self._fed = [i for i in range(count) if graph.inputs[i].name in used]
+        self._fed = [i for i in self._fed if graph.inputs[i].dtype != tf.string]
+        self._count = count
+
+        assigned = self._graphs.assigned(graph)
+        owners = {
+            position: owner
+            for position, owner in enumerate(traced.captured, count)
+            if graph.inputs[position].name in used and isinstance(owner, Cell | tf.Variable)
+        }
+        self.written = [o for p, o in owners.items() if isinstance(o, Cell) and p in assigned]
+        self.read = [o for p, o in owners.items() if isinstance(o, Cell) and p not in assigned]
+        self._foreign = [o for o in owners.values() if not isinstance(o, Cell)]
+        self.foreign_written = [
+            o for p, o in owners.items() if not isinstance(o, Cell) and p in assigned
+        ]
+
+        self._draws = any(map(graphs.is_random, self._graphs.all_ops(graph)))
+        wanted = [i for i, tensor in enumerate(traced.on_host) if tensor.name in used]
+        self._host_names = [traced.on_host[i].name for i in wanted]
+        self._host = tracer.host_function(function, batch, wanted) if wanted else lambda _: []
+        self.faults: list[str] = []
+
+    @property
+    def has_live_inputs(self) -> bool:
+        """Whether some arrays must be taken when the step runs, not a step ahead."""
+        return bool(self._foreign) or self._draws
+
+    def batch_arrays(self, batch: Sequence[np.ndarray]) -> list[np.ndarray]:
+        return [*(batch[i] for i in self._fed), *self._host(batch)]
+
+    def live_arrays(self, draw: bool = True) -> list[np.ndarray]:
+        values = [arrays.to_numpy(variable.read_value()) for variable in self._foreign]
+        if self._draws:
+            seed = tf.random.uniform([2], 0, 2**30, tf.int32) if draw else np.zeros(2, np.int32)
+            values.append(np.array(seed))
+        return values
+
+    def apply(
+        self, make: Callable[..., Replay], values: Sequence[Any], inputs: Sequence[Any]
+    ) -> tuple[list[Any], list[Any]]:
+        """As `PureStep.apply`. The outputs go on with `foreign_written`, then any fault code."""
+        supply = iter(inputs)
+        fed = {position: next(supply) for position in self._fed}
+        from_host = {name: next(supply) for name in self._host_names}
+        old = dict(zip(map(id, [*self.written, *self.read]), values, strict=True))
+        old |= {id(variable): next(supply) for variable in self._foreign}
+        replay = make(self._graphs, old | ({STREAM: next(supply)} if self._draws else {}), from_host)
+
+        given = [fed.get(position) for position in range(self._count)]
+        for owner in self._traced.captured:
+            if isinstance(owner, Cell | tf.Variable) or owner.dtype == tf.resource:
+                given.append(Handle(id(owner)))
+            else:
+                given.append(known(arrays.to_numpy(owner), owner.dtype))
+        outputs = [lift(x) for x in replay.run(self._traced.graph, given)]
+
+        def result(owner: Any) -> Any:
+            new = replay.state[id(owner)]
+            return replay.keep_if_faulty(old[id(owner)], new) if replay.faults else new
+
+        self.faults = replay.faults
+        outputs += map(result, self.foreign_written)
+        if self.faults:
+            outputs.append(replay.state[FAULT])
+        return list(map(result, self.written)), outputs
+
+
+class GraphResult:
+    def __init__(self, step: GraphStep, result: Result) -> None:
+        self._result, self._faults = result, step.faults
+        self._end = -(len(step.foreign_written) + bool(step.faults)) or None
+        if step.foreign_written:
+            for variable, value in zip(step.foreign_written, result.lazy()[self._end :], strict=False):
+                variable.assign(np.asarray(value))
+
+    def check(self) -> None:
+        if self._faults and (code := int(self._result.lazy()[-1])):
+            message = f"{self._faults[code - 1]} The step has changed nothing."
+            raise tf.errors.InvalidArgumentError(None, None, message)
+
+    def lazy(self) -> list[Any]:
+        return self._result.lazy()[: self._end]
+
+    def numpy(self) -> list[np.ndarray]:
+        return self._result.numpy()[: self._end]
+
+    def tensors(self) -> list[Any]:
+        return [tf.convert_to_tensor(array) for array in self.numpy()]
+
+
+class Executor(Protocol):
+    def __call__(self, step: GraphStep, batch: Batch) -> Program: ...
+
+
+class GraphProgram:
+    """Compiles once for each set of shapes that the host's preprocessing gives."""
+
+    def __init__(self, step: GraphStep, batch: Batch, executor: Executor) -> None:
+        self.cells: Sequence[Cell] = [*step.written, *step.read]
+        self.replicated: set[str] = set()
+        self._step, self._executor = step, executor
+        self._batch = dataclasses.replace(batch, sample=())
+        self._programs: dict[tuple[Spec, ...], Program] = {}
+        self.first = self._program_for([*step.batch_arrays(batch.sample), *step.live_arrays(False)])
+
+    def temporary_bytes(self) -> int | None:
+        return self.first.temporary_bytes()
+
+    def stage(self, batch: Sequence[np.ndarray]) -> Callable[[], Result]:
+        fed = self._step.batch_arrays(batch)
+        early = None if self._step.has_live_inputs else self._program_for(fed).stage(fed)
+
+        def run() -> Result:
+            if early is not None:
+                return GraphResult(self._step, early())
+            everything = [*fed, *self._step.live_arrays()]
+            return GraphResult(self._step, self._program_for(everything).stage(everything)())
+
+        return run
+
+    def _program_for(self, inputs: Sequence[np.ndarray]) -> Program:
+        specs = tuple(Spec(array.shape, array.dtype) for array in inputs)
+        if specs not in self._programs:
+            program = self._executor(self._step, dataclasses.replace(self._batch, specs=specs))
+            self._programs[specs] = program
+            self.replicated |= program.replicated
+        return self._programs[specs]

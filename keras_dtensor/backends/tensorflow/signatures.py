@@ -1,0 +1,175 @@
+"""Along which dimensions native DTensor may split each op.
+
+A signature labels the dimensions of an op's inputs and outputs, as an einsum does. Dimensions
+with one label are split alike, a label that no output has is reduced over, and `None` marks a
+dimension that must be whole. An op without a signature runs replicated.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+Labels = Sequence[Hashable | None]
+# Inputs beyond the first list are constants, such as axes, or are taken whole.
+Signature = tuple[Sequence[Labels], Sequence[Labels]]
+
+ELEMENTWISE = frozenset(
+    """
+    Abs Acos Acosh Add AddN AddV2 Asin Asinh Atan Atan2 Atanh BitwiseAnd BitwiseOr BitwiseXor Cast
+    Ceil Cos Cosh Div DivNoNan Elu EluGrad Equal Erf Erfc Erfinv Exp Expm1 Floor FloorDiv FloorMod
+    Greater GreaterEqual Identity IsFinite IsInf IsNan LeakyRelu LeakyReluGrad LeftShift Less
+    LessEqual Log Log1p LogicalAnd LogicalNot LogicalOr Maximum Minimum Mul MulNoNan Neg NotEqual
+    OnesLike Pow RealDiv Reciprocal ReciprocalGrad Relu Relu6 Relu6Grad ReluGrad RightShift Round
+    Rsqrt RsqrtGrad SelectV2 Selu SeluGrad Sigmoid SigmoidGrad Sign Sin Sinh Softplus SoftplusGrad
+    Softsign SoftsignGrad Sqrt SqrtGrad Square SquaredDifference Sub Tan Tanh TanhGrad Xdivy Xlogy
+    ZerosLike
+    """.split()  # noqa: SIM905
+)
+
+_SIGNATURES: dict[str, Callable[[tf.Operation], Signature | None]] = {}
+
+
+def signature(op: tf.Operation) -> Signature | None:
+    tensors = (*op.inputs, *op.outputs)
+    if not all(t.shape.is_fully_defined() and t.shape.num_elements() for t in tensors):
+        return None
+    if op.type in ELEMENTWISE:
+        return _broadcast(op, len(op.inputs))
+    return _SIGNATURES[op.type](op) if op.type in _SIGNATURES else None
+
+
+def _for(kinds: str) -> Callable[[Any], Any]:
+    def register(function: Any) -> Any:
+        _SIGNATURES.update(dict.fromkeys(kinds.split(), function))
+        return function
+
+    return register
+
+
+def _dims(tensor: tf.Tensor, whole: Sequence[int] = ()) -> list[int | None]:
+    return [None if d in whole else d for d in range(tensor.shape.rank)]
+
+
+def _axes(tensor: tf.Tensor, rank: int) -> list[int] | None:
+    value = tf.get_static_value(tensor)
+    return None if value is None else [int(axis) % max(rank, 1) for axis in value.ravel()]
+
+
+def _broadcast(op: tf.Operation, count: int) -> Signature:
+    def from_right(tensor: tf.Tensor) -> Labels:
+        return [d - tensor.shape.rank for d in range(tensor.shape.rank)]
+
+    return [from_right(x) for x in op.inputs[:count]], [from_right(op.outputs[0])]
+
+
+_for("BroadcastTo Softmax LogSoftmax")(lambda op: _broadcast(op, 1))
+
+
+@_for("All Any Max Mean Min Sum ArgMax")
+def _reduction(op: tf.Operation) -> Signature | None:
+    x = op.inputs[0]
+    axes = _axes(op.inputs[1], x.shape.rank)
+    if axes is None:
+        return None
+    kept = _dims(x, axes)
+    if op.outputs[0].shape.rank != x.shape.rank:
+        kept = [d for d in kept if d is not None]
+    # DTensor's mean of integers would be a mean of rounded means.
+    local = op.type == "ArgMax" or (op.type == "Mean" and not x.dtype.is_floating)
+    return [_dims(x, axes if local else ())], [kept]
+
+
+@_for("MatMul BatchMatMulV2")
+def _matmul(op: tf.Operation) -> Signature:
+    flags = ("transpose_a", "transpose_b") if op.type == "MatMul" else ("adj_x", "adj_y")
+    inputs, outputs = _broadcast(op, 2)
+    pairs = [pair[:: -1 if op.get_attr(f) else 1] for pair, f in zip(("mk", "kn"), flags, strict=True)]
+    return [[*x[:-2], *p] for x, p in zip(inputs, pairs, strict=True)], [[*outputs[0][:-2], *"mn"]]
+
+
+@_for("Einsum")
+def _einsum(op: tf.Operation) -> Signature | None:
+    left, right = op.get_attr("equation").decode().split("->")
+    terms = left.split(",")
+    if "." in left or any(len(set(term)) < len(term) for term in (*terms, right)):
+        return None
+    return terms, [right]
+
+
+@_for("Reshape ExpandDims Squeeze")
+def _reshape(op: tf.Operation) -> Signature:
+    """Dimensions correspond if the same number of elements comes before them."""
+
+    def labels(shape: list[int]) -> Labels:
+        return [math.prod(shape[:d]) if size > 1 else None for d, size in enumerate(shape)]
+
+    before, after = labels(op.inputs[0].shape.as_list()), labels(op.outputs[0].shape.as_list())
+    return [[x if x in after else None for x in before]], [[x if x in before else None for x in after]]
+
+
+@_for("Transpose")
+def _transpose(op: tf.Operation) -> Signature | None:
+    order = _axes(op.inputs[1], op.inputs[0].shape.rank)
+    return None if order is None else ([_dims(op.inputs[0])], [order])
+
+
+@_for("Slice Pad Tile")
+def _resized(op: tf.Operation) -> Signature | None:
+    if any(tf.get_static_value(x) is None for x in op.inputs[1:]):
+        return None
+    sizes = zip(op.inputs[0].shape, op.outputs[0].shape, strict=True)
+    labels = [d if before == after else None for d, (before, after) in enumerate(sizes)]
+    return [labels], [labels]
+
+
+@_for("ConcatV2 Cumsum")
+def _along_axis(op: tf.Operation) -> Signature | None:
+    axes = _axes(op.inputs[-1], op.outputs[0].shape.rank)
+    if axes is None:
+        return None
+    labels = _dims(op.outputs[0], axes)
+    return [labels] * (len(op.inputs) - 1), [labels]
+
+
+@_for("OneHot")
+def _one_hot(op: tf.Operation) -> Signature | None:
+    labels = _dims(op.inputs[0])
+    return ([labels], [[*labels, None]]) if op.get_attr("axis") in (-1, len(labels)) else None
+
+
+@_for("GatherV2")
+def _gather(op: tf.Operation) -> Signature | None:
+    table, indices, axis = op.inputs
+    axes = _axes(axis, table.shape.rank)
+    if axes is None or op.get_attr("batch_dims"):
+        return None
+    rows, picks = _dims(table, axes), [f"index {d}" for d in range(indices.shape.rank)]
+    return [rows, picks], [[*rows[: axes[0]], *picks, *rows[axes[0] + 1 :]]]
+
+
+@_for("SoftmaxCrossEntropyWithLogits SparseSoftmaxCrossEntropyWithLogits")
+def _cross_entropy(op: tf.Operation) -> Signature:
+    return ["bc", "bc"[: op.inputs[1].shape.rank]], ["b", "bc"]
+
+
+def _by_example(inputs: str, reduces: bool = False) -> Callable[[tf.Operation], Signature]:
+    """For image ops: "b" marks the inputs that lead with the examples; only that is split."""
+
+    def labels(tensor: tf.Tensor, leads: bool) -> Labels:
+        return ["b" if leads and d == 0 else None for d in range(tensor.shape.rank)]
+
+    return lambda op: (
+        [labels(x, mark == "b") for x, mark in zip(op.inputs, inputs, strict=True)],
+        [labels(op.outputs[0], not reduces)],
+    )
+
+
+_for("Conv2D Conv3D DepthwiseConv2dNative")(_by_example("b-"))
+_for("Conv2DBackpropInput Conv3DBackpropInputV2")(_by_example("--b"))
+_for("Conv2DBackpropFilter Conv3DBackpropFilterV2")(_by_example("b-b", reduces=True))
+_for("MaxPool AvgPool")(_by_example("b"))
+_for("MaxPoolGrad")(_by_example("bbb"))

@@ -1,0 +1,148 @@
+"""The `DVariable`s behind cells."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.experimental import dtensor
+
+from ...sharding import Layout, blocks
+from ...sharding.blocks import Shard, Source
+from ...sharding.layout import Shape, names_in
+from ..cell import Cell
+from ..protocols import Spec
+from . import _compat
+from .arrays import cut, from_shards, native_layout, packed, to_numpy
+
+
+@dataclass(frozen=True)
+class Identity:
+    """What TensorFlow fixed when the variable was made, and Keras relies on."""
+
+    name: str
+    key: str
+    trainable: bool
+
+    def give(self, variable: tf.Variable) -> tf.Variable:
+        _compat.set_unique_id(variable, self.key)
+        return variable
+
+
+class MeshVariable(dtensor.DVariable):
+    """A `DVariable` that also takes ordinary tensors, as Keras's own code gives it."""
+
+    spec: Spec
+    split: Layout
+
+    def numpy(self) -> np.ndarray:
+        return to_numpy(self.read_value())
+
+    def assign(self, value: Any, *args: Any, **kwargs: Any) -> Any:
+        return super().assign(self._on_mesh(value), *args, **kwargs)
+
+    def assign_add(self, delta: Any, *args: Any, **kwargs: Any) -> Any:
+        return super().assign_add(self._on_mesh(delta), *args, **kwargs)
+
+    def assign_sub(self, delta: Any, *args: Any, **kwargs: Any) -> Any:
+        return super().assign_sub(self._on_mesh(delta), *args, **kwargs)
+
+    def _on_mesh(self, value: Any) -> Any:
+        if not tf.executing_eagerly():
+            return value
+        host = to_numpy(tf.convert_to_tensor(value, self.dtype))
+        if host.shape != self.spec.shape:
+            raise ValueError(f"can't assign shape {host.shape} to {self.name} {self.spec.shape}.")
+        return from_shards(host.shape, self.split, blocks.from_array(host, self.spec.dtype))
+
+
+class VisibleStore:
+    """A cell's value as the `DVariable` that users see, which stays the same object for good.
+
+    It has the true shape, so a layout that needs padding gives way to the nearest even one.
+    """
+
+    def __init__(self, spec: Spec, layout: Layout, identity: Identity) -> None:
+        self.spec, self.identity = spec, identity
+        # `unfolded` is the layout of the variable itself, and `layout` that of the value.
+        self.layout = self.unfolded = blocks.even_layout(spec.shape, layout)
+        self.variable: Any = None
+        self._handles: list[Any] = []
+
+    def _pack(self, source: Source) -> Any:
+        return from_shards(self.spec.shape, self.layout, source)
+
+    def _order(self) -> list[int]:
+        return native_layout(self.layout)[1]
+
+    def fill(self, source: Source) -> None:
+        with tf.init_scope():
+            value = self._pack(source)
+            if self.variable is None:
+                made = MeshVariable(value, name=self.identity.name, trainable=self.identity.trainable)
+                made.spec, made.split = self.spec, self.layout
+                self.variable = self.identity.give(made)
+                self._handles = dtensor.unpack(made.handle)
+                return
+            # Device by device, because DTensor compiles even an assignment.
+            for handle, component in zip(self._handles, dtensor.unpack(value), strict=True):
+                tf.raw_ops.AssignVariableOp(resource=handle, value=component)
+
+    def shards(self) -> list[Shard]:
+        indices = blocks.device_indices(self.spec.shape, self.layout)
+        with tf.init_scope():
+            components = dict(zip(self._order(), self._components(), strict=True))
+        return [
+            Shard(where, functools.partial(_as_block, components[position], blocks.extent(where)))
+            for position, where in enumerate(indices)
+        ]
+
+    def _components(self) -> list[tf.Tensor]:
+        dtype = self.variable.dtype
+        return [tf.raw_ops.ReadVariableOp(resource=h, dtype=dtype) for h in self._handles]
+
+    def release(self) -> None:
+        with tf.init_scope():
+            for handle in self._handles:
+                tf.raw_ops.DestroyResourceOp(resource=handle)
+
+
+class WorkingStore(VisibleStore):
+    """The `DVariable` that DTensor's steps update, where the visible one can't serve.
+
+    It is padded, and a dimension split by several mesh axes is unfolded into one per axis.
+    """
+
+    def __init__(self, spec: Spec, layout: Layout, identity: Identity) -> None:
+        super().__init__(spec, layout, identity)
+        axes: list[str | None] = []
+        shard: list[int] = []
+        for axis, size in zip(layout.axes, layout.shard_shape(self.spec.shape), strict=True):
+            names = names_in(axis) or (None,)
+            axes += names
+            shard += [*[1] * (len(names) - 1), size]
+        self.layout, self.unfolded, self._shard = layout, Layout(axes, layout.mesh), tuple(shard)
+
+    def _pack(self, source: Source) -> Any:
+        with tf.device("CPU:0"):
+            parts = [tf.reshape(c, self._shard) for c in cut(self.spec.shape, self.layout, source)]
+        return packed(parts, self.unfolded)
+
+    def _order(self) -> list[int]:
+        return list(range(self.layout.mesh.size))
+
+
+def _as_block(component: tf.Tensor, shape: Shape) -> np.ndarray:
+    return np.asarray(component).reshape(shape)
+
+
+def working_kind(shape: Shape, layout: Layout) -> type[VisibleStore]:
+    simple = not any(isinstance(axis, tuple) for axis in layout.axes)
+    return VisibleStore if simple and blocks.padded_shape(shape, layout) == shape else WorkingStore
+
+
+def working_store(cell: Cell) -> VisibleStore:
+    return cell.store(working_kind(cell.shape, cell.layout))

@@ -1,0 +1,133 @@
+"""Traces a function that assigns Keras variables into a TensorFlow graph."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from ...sharding import Axes
+from ..cell import Cell
+from ..protocols import Batch, Spec, StepFunction, tracing
+from . import _compat
+
+# The mark on a tensor that the host computes; every other mark is the JSON axes of a pin.
+HOST = "host"
+
+_LOOKUPS = (
+    keras.layers.HashedCrossing,
+    keras.layers.Hashing,
+    keras.layers.IntegerLookup,
+    keras.layers.StringLookup,
+    keras.layers.TextVectorization,
+    keras.utils.FeatureSpace,
+)
+
+
+class GraphTrace:
+    """Each cell that the step touches gets an empty variable to stand in for it."""
+
+    def __init__(self) -> None:
+        self.stand_ins: dict[Cell, tf.Variable] = {}
+        self.on_host: list[tf.Tensor] = []
+
+    def read(self, cell: Cell, trainable: bool) -> tf.Variable:
+        if cell not in self.stand_ins:
+            identity = cell.identity
+            watched = trainable or identity.trainable
+            empty = _compat.empty_variable(cell.shape, cell.dtype, identity.name, watched)
+            self.stand_ins[cell] = identity.give(empty)
+        return self.stand_ins[cell]
+
+    def write(self, cell: Cell, value: Any) -> None:
+        variable = self.read(cell, trainable=False)
+        variable.assign(tf.cast(value, variable.dtype))
+
+    def pin(self, tensor: Any, axes: Axes) -> Any:
+        if not isinstance(tensor, tf.Tensor):  # sparse, ragged, or the rows of a gradient
+            return tensor
+        text = json.dumps(axes)
+
+        @tf.custom_gradient
+        def pinned(value: tf.Tensor) -> Any:
+            def backward(gradient: Any) -> Any:
+                return _compat.mark(gradient, text) if isinstance(gradient, tf.Tensor) else gradient
+
+            return _compat.mark(value, text), backward
+
+        return pinned(tensor) if tensor.dtype.is_floating else _compat.mark(tensor, text)
+
+    def layer_called(self, layer: Any, inputs: Any, outputs: Any) -> Any:
+        """Mark the numbers that come out of string processing and lookup tables."""
+        takes_text = any(getattr(x, "dtype", None) is tf.string for x in keras.tree.flatten(inputs))
+        if not isinstance(layer, _LOOKUPS) and (not takes_text or layer.weights):
+            return outputs
+
+        def mark(tensor: Any) -> Any:
+            if not isinstance(tensor, tf.Tensor) or tensor.dtype == tf.string:
+                return tensor
+            self.on_host.append(_compat.mark(tensor, HOST))
+            return self.on_host[-1]
+
+        return keras.tree.map_structure(mark, outputs)
+
+    def run(self, function: StepFunction, inputs: Sequence[tf.Tensor]) -> list[Any]:
+        self.on_host.clear()
+        tracing.current = self
+        try:
+            return function(inputs)
+        finally:
+            tracing.current = None
+
+
+@dataclass
+class Traced:
+    """A step's graph. `captured` has a cell, a `tf.Variable` or a tensor for each capture."""
+
+    graph: Any
+    captured: list[Any]
+    on_host: list[tf.Tensor]
+
+
+def tensor_spec(spec: Spec) -> tf.TensorSpec:
+    return tf.TensorSpec(spec.shape, tf.string if spec.dtype.kind in "OSU" else spec.dtype)
+
+
+def trace(function: StepFunction, batch: Batch, for_xla: bool) -> Traced:
+    recorder = GraphTrace()
+    # Gradients of loops and conditions are built differently for XLA.
+    traced = tf.function(
+        lambda *inputs: recorder.run(function, inputs), autograph=False, jit_compile=for_xla
+    )
+    concrete = traced.get_concrete_function(*map(tensor_spec, batch.specs))
+    owners: dict[int, Any] = {id(variable.handle): variable for variable in concrete.variables}
+    owners |= {id(variable.handle): cell for cell, variable in recorder.stand_ins.items()}
+    captured = [owners.get(id(tensor), tensor) for tensor in concrete.captured_inputs]
+    on_host = [tensor for tensor in recorder.on_host if tensor.graph is concrete.graph]
+    return Traced(concrete.graph, captured, on_host)
+
+
+def host_function(function: StepFunction, batch: Batch, wanted: Sequence[int]) -> Any:
+    """A function from a batch's arrays to those of the step's `on_host` tensors in `wanted`."""
+    recorder = GraphTrace()
+    specs = [tensor_spec(spec) for spec in batch.specs]
+    with tf.device("CPU:0"):
+        whole = tf.compat.v1.wrap_function(lambda *inputs: recorder.run(function, inputs), specs)
+    marked = [tensor for tensor in recorder.on_host if tensor.graph is whole.graph]
+    # The marks are not real ops; an inner one is bypassed before the graph is cut.
+    for tensor in marked:
+        for op in tensor.consumers():
+            for position in [i for i, given in enumerate(op.inputs) if given is tensor]:
+                _compat.set_input(op, position, tensor.op.inputs[0])
+    part = whole.prune(whole.inputs[: len(specs)], [marked[i].op.inputs[0] for i in wanted])
+
+    def run(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        with tf.device("CPU:0"):
+            return [np.array(x) for x in part(*map(tf.convert_to_tensor, arrays))]
+
+    return run

@@ -1,0 +1,54 @@
+"""Hands a TensorFlow step to XLA's partitioner. JAX serves only as compiler and runtime."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from ...sharding import Axes, EngineError
+from ..protocols import Batch, PureStep
+from ..xla._compat import call_hlo
+from ..xla.constraints import PIN_TARGET
+from ..xla.executor import XlaProgram
+from . import _compat, arrays
+from .programs import GraphStep
+from .replay import Replay
+
+
+class XlaReplay(Replay):
+    engine = "xla"
+
+    def pin(self, tensor: tf.Tensor, axes: Axes) -> tf.Tensor:
+        return _compat.custom_call(tensor, PIN_TARGET, json.dumps(axes))
+
+
+def compile_step(step: GraphStep, batch: Batch) -> XlaProgram:
+    cells, written = [*step.written, *step.read], len(step.written)
+    specs = [tf.TensorSpec(x.shape, x.dtype) for x in (*cells, *batch.specs)]
+
+    @tf.function(jit_compile=True, autograph=False)
+    def pure(*values: Any) -> list[Any]:
+        new, outputs = step.apply(XlaReplay, values[: len(cells)], values[len(cells) :])
+        return [*new, *outputs]
+
+    outputs = pure.get_concrete_function(*specs).outputs
+    if not all(tensor.shape.is_fully_defined() for tensor in outputs):
+        raise EngineError("the xla engine can't give an output whose shape depends on the data.")
+    try:
+        compiler = pure.experimental_get_compiler_ir(*specs)
+        hlo = compiler(stage="hlo_serialized", platform_name=arrays.device_type())
+    except (ValueError, tf.errors.OpError) as error:
+        raise EngineError(
+            f'the xla engine can\'t compile this step, though engine="dtensor" may: {error!s:.600}'
+        ) from error
+    results = [(tuple(tensor.shape), tensor.dtype.as_numpy_dtype) for tensor in outputs]
+
+    def apply(state: Sequence[Any], inputs: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        flat = call_hlo(hlo, [*state, *inputs], results)
+        return flat[:written], flat[written:]
+
+    # TensorFlow's programs hold 64-bit values, which JAX would otherwise narrow.
+    return XlaProgram(PureStep(step.written, step.read, apply), batch, x64=True)
