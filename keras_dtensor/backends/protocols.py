@@ -67,6 +67,8 @@ class Store(Protocol):
 class Trace(Protocol):
     """A step that is being traced. Variables and layers talk to it instead of to devices."""
 
+    made_variables: bool
+
     def read(self, cell: Cell, trainable: bool) -> Any: ...
 
     def write(self, cell: Cell, value: Any) -> None: ...

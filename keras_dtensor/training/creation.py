@@ -91,6 +91,20 @@ def slot_maker(stock: Callable[..., Any]) -> Callable[..., Any]:
     return add
 
 
+def gradient_receiver(stock: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps `Optimizer.apply`, so that a build that assigns slots really does, and only once."""
+
+    def apply(self: keras.Optimizer, grads: Any, trainable_variables: Any = None) -> Any:
+        if tracing.current is not None and not self.built and trainable_variables is not None:
+            trainable_variables = list(trainable_variables)
+            if not _compat.in_stateless_scope():
+                with _outside_trace():
+                    self.build(trainable_variables)
+        return stock(self, grads, trainable_variables)
+
+    return apply
+
+
 def _decide(
     variable: keras.Variable, creators: list[Any], weight: Any, mesh: Any
 ) -> tuple[Layout, Origin] | None:
@@ -120,7 +134,7 @@ def _outside_trace() -> Iterator[None]:
     if trace is None:
         yield
         return
-    tracing.current = None
+    tracing.current, trace.made_variables = None, True
     try:
         with backends.current().eagerly():
             yield

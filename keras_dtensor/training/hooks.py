@@ -42,6 +42,7 @@ def install() -> None:
         _patch(_compat.backend_random, name, functools.partial(initializers.describing, name))
 
     _patch(keras.Optimizer, "add_variable_from_reference", creation.slot_maker)
+    _patch(keras.Optimizer, "apply", creation.gradient_receiver)
     _patch(keras.Optimizer, _compat.APPLY_GRADIENTS, pins.gradient_applier)
     _patch(keras.Optimizer, _compat.VARIABLE_KEY, _key_finder)
 

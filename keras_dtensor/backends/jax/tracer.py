@@ -19,6 +19,7 @@ class JaxTrace:
     def __init__(self, mesh: Mesh, values: dict[Cell, Any]) -> None:
         self._mesh = mesh
         self.values = values
+        self.made_variables = False
 
     def read(self, cell: Cell, trainable: bool) -> Any:
         if cell not in self.values:

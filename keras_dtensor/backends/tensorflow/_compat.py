@@ -48,6 +48,12 @@ def empty_variable(shape: Sequence[int], dtype: Any, name: str, trainable: bool)
         )
 
 
+def keep_logits(old: tf.Tensor, new: tf.Tensor) -> None:
+    """Keras's losses use the logits behind an activation, which it notes on the result."""
+    if hasattr(old, "_keras_logits"):
+        new._keras_logits = old._keras_logits
+
+
 def mark(tensor: tf.Tensor, text: str) -> tf.Tensor:
     """A `Relayout` op that carries `text` to the replay. It never runs."""
     return gen_dtensor_ops.relayout(tensor, text)
@@ -67,7 +73,9 @@ def record_read(variable: tf.Variable, value: tf.Tensor) -> None:
 
 def function_graph(op: tf.Operation, name: str) -> Any:
     """The graph of a function that `op` calls."""
-    function = op.graph._get_function(name)
+    graph = op.graph
+    while (function := graph._get_function(name)) is None:
+        graph = graph.outer_graph
     with op.graph.as_default():
         return function_def_to_graph.function_def_to_graph(function.cached_definition)
 

@@ -14,6 +14,7 @@ from ...sharding import Axes
 from . import _compat
 from .dtensor_layouts import Propagation
 from .replay import Replay
+from .rules import FAULT
 
 _REWRITES: dict[str, Callable[..., Any]] = {}
 
@@ -34,7 +35,18 @@ class DTensorReplay(Replay):
         pairs = zip(settled, models, strict=True)
         return [self._layouts.relayout(x, self._layouts.specs(model)) for x, model in pairs]
 
+    def keep_if_faulty(self, old: list[Any], new: list[Any]) -> list[Any]:
+        # One branch passes the buffers on, where a selection would copy each.
+        faulty, *old = self.carried([self.state[FAULT] > 0, *old])
+        new = self.carried(new, old)
+        kept = tf.cond(faulty, lambda: self.carried(old), lambda: self.carried(new))
+        return self.carried(kept, old)
+
     def copy(self, op: tf.Operation, inputs: Sequence[Any]) -> list[Any]:
+        if op.type == "SelectV2":
+            # DTensor crashes on a selection whose operands differ in rank.
+            rank = max(x.shape.rank for x in inputs)
+            inputs = [_with_rank(x, rank) for x in inputs]
         if op.type in _REWRITES and all(x.shape.is_fully_defined() for x in inputs):
             results = _REWRITES[op.type](op, *inputs)
             if results is not None:
@@ -50,6 +62,12 @@ def _rewrite(kinds: str) -> Callable[[Any], Any]:
     return register
 
 
+def _with_rank(x: tf.Tensor, rank: int) -> tf.Tensor:
+    while x.shape.rank < rank:
+        x = tf.expand_dims(x, 0)
+    return x
+
+
 def _slice(x: tf.Tensor, axis: int, start: int, size: int) -> tf.Tensor:
     shape, begin = x.shape.as_list(), [0] * x.shape.rank
     begin[axis], shape[axis] = start, size
@@ -59,6 +77,19 @@ def _slice(x: tf.Tensor, axis: int, start: int, size: int) -> tf.Tensor:
 def _pieces(x: tf.Tensor, axis: int, sizes: Sequence[int]) -> list[tf.Tensor]:
     starts = np.cumsum([0, *sizes]).tolist()
     return [_slice(x, axis, start, size) for start, size in zip(starts, sizes, strict=False)]
+
+
+@_rewrite("Reshape BroadcastTo Fill")
+def _shaped(op: tf.Operation, *inputs: Any) -> Any:
+    """DTensor rewrites the shape as an int32 constant, whatever it was."""
+    x, shape = inputs[::-1] if op.type == "Fill" else inputs
+    sizes = tf.get_static_value(shape)
+    if sizes is None:
+        return None
+    sizes = sizes.ravel().tolist()
+    if op.type == "Fill":
+        return tf.fill(tf.constant(sizes, tf.int32), x)
+    return (tf.reshape if op.type == "Reshape" else tf.broadcast_to)(x, tf.constant(sizes, tf.int32))
 
 
 @_rewrite("BiasAdd")
@@ -81,6 +112,16 @@ def _select(op: tf.Operation, holds: Any, x: Any, y: Any) -> Any:
 @_rewrite("ClipByValue")
 def _clip(op: tf.Operation, x: Any, low: Any, high: Any) -> Any:
     return tf.maximum(tf.minimum(x, high), low)
+
+
+@_rewrite("SoftplusGrad")
+def _softplus_grad(op: tf.Operation, gradient: Any, x: Any) -> Any:
+    return gradient * tf.sigmoid(x)
+
+
+@_rewrite("SoftsignGrad")
+def _softsign_grad(op: tf.Operation, gradient: Any, x: Any) -> Any:
+    return gradient / tf.square(1 + tf.abs(x))
 
 
 @_rewrite("L2Loss")

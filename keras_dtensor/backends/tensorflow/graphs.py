@@ -64,13 +64,29 @@ class Graphs:
 
     def needed(self, graph: Any, outputs: Sequence[tf.Tensor]) -> tuple[list[Any], set[str]]:
         """The ops to run, in program order, and the names of the tensors that they use."""
+        everything = graph.get_operations()
         used = {tensor.name for tensor in outputs}
-        ops = []
-        for op in reversed(graph.get_operations()):
-            if any(tensor.name in used for tensor in op.outputs) or self.has_effect(op):
-                ops.append(op)
+        waiting = [*(tensor.op for tensor in outputs), *filter(self.has_effect, everything)]
+        live = set()
+        while waiting:
+            if (op := waiting.pop()) not in live:
+                live.add(op)
                 used.update(tensor.name for tensor in arguments(op))
-        return ops[::-1], used
+                waiting += [tensor.op for tensor in arguments(op)]
+
+        ordered: dict[tf.Operation, None] = {}
+
+        def add(op: tf.Operation) -> None:
+            # A loop's gradient gives the loop new inputs, which come after it in the graph.
+            if op not in ordered:
+                for tensor in arguments(op):
+                    add(tensor.op)
+                ordered[op] = None
+
+        for op in everything:
+            if op in live:
+                add(op)
+        return list(ordered), used
 
     def assigned(self, graph: Any) -> set[int]:
         """The positions among the graph's inputs of the variables that it may assign."""

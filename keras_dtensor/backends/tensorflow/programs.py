@@ -27,6 +27,10 @@ class GraphStep:
     def __init__(self, function: StepFunction, batch: Batch, for_xla: bool) -> None:
         self._graphs = Graphs()
         traced = self._traced = tracer.trace(function, batch, for_xla)
+        self._captured = [
+            known(arrays.to_numpy(x), x.dtype) if isinstance(x, tf.Tensor) and x.dtype != tf.resource else Handle(id(x))
+            for x in traced.captured
+        ]
         graph = traced.graph
         used = self._graphs.needed(graph, graph.outputs)[1]
         count = len(batch.specs)
@@ -80,22 +84,15 @@ class GraphStep:
         replay = make(self._graphs, old | ({STREAM: next(supply)} if self._draws else {}), from_host)
 
         given = [fed.get(position) for position in range(self._count)]
-        for owner in self._traced.captured:
-            if isinstance(owner, Cell | tf.Variable) or owner.dtype == tf.resource:
-                given.append(Handle(id(owner)))
-            else:
-                given.append(known(arrays.to_numpy(owner), owner.dtype))
-        outputs = [lift(x) for x in replay.run(self._traced.graph, given)]
+        outputs = [lift(x) for x in replay.run(self._traced.graph, given + self._captured)]
 
-        def result(owner: Any) -> Any:
-            new = replay.state[id(owner)]
-            return replay.keep_if_faulty(old[id(owner)], new) if replay.faults else new
-
+        changed = [id(owner) for owner in (*self.written, *self.foreign_written)]
+        new = [replay.state[key] for key in changed]
         self.faults = replay.faults
-        outputs += map(result, self.foreign_written)
         if self.faults:
-            outputs.append(replay.state[FAULT])
-        return list(map(result, self.written)), outputs
+            new = replay.keep_if_faulty([old[key] for key in changed], new) if new else []
+            new.append(replay.state[FAULT])
+        return new[: len(self.written)], outputs + new[len(self.written) :]
 
 
 class GraphResult:

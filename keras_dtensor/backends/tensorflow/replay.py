@@ -66,8 +66,9 @@ class Replay:
             failed = tf.where(tf.reduce_all(holds), 0, len(self.faults))
             self.state[FAULT] = tf.where(self.state[FAULT] > 0, self.state[FAULT], failed)
 
-    def keep_if_faulty(self, old: tf.Tensor, new: tf.Tensor) -> tf.Tensor:
-        return tf.where(self.state[FAULT] > 0, old, new)
+    def keep_if_faulty(self, old: list[Any], new: list[Any]) -> list[Any]:
+        faulty = self.state[FAULT] > 0
+        return [tf.where(faulty, *pair) for pair in zip(old, new, strict=True)]
 
     def refuse(self, op: tf.Operation, reason: str) -> EngineError:
         return EngineError(f"the {self.engine} engine can't run {op.type} ({op.name}): {reason}")
@@ -159,7 +160,7 @@ class Replay:
                 return run(branches[index])
             taken = tf.logical_not(selector) if selector.dtype == tf.bool else selector == index
             self.carried([])
-            results = tf.cond(taken, lambda: run(branches[index]), lambda: choose(index + 1), strict=True)
+            results = tf.cond(taken, lambda: run(branches[index]), lambda: choose(index + 1))
             return self.carried(results, like)
 
         supply = iter(choose(0))

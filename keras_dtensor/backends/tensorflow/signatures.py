@@ -24,9 +24,9 @@ ELEMENTWISE = frozenset(
     Greater GreaterEqual Identity IsFinite IsInf IsNan LeakyRelu LeakyReluGrad LeftShift Less
     LessEqual Log Log1p LogicalAnd LogicalNot LogicalOr Maximum Minimum Mul MulNoNan Neg NotEqual
     OnesLike Pow RealDiv Reciprocal ReciprocalGrad Relu Relu6 Relu6Grad ReluGrad RightShift Round
-    Rsqrt RsqrtGrad SelectV2 Selu SeluGrad Sigmoid SigmoidGrad Sign Sin Sinh Softplus SoftplusGrad
-    Softsign SoftsignGrad Sqrt SqrtGrad Square SquaredDifference Sub Tan Tanh TanhGrad Xdivy Xlogy
-    ZerosLike
+    Rsqrt RsqrtGrad SelectV2 Selu SeluGrad Sigmoid SigmoidGrad Sign Sin Sinh Softplus
+    Softsign Sqrt SqrtGrad Square SquaredDifference Sub Tan Tanh TanhGrad Xdivy Xlogy
+    ZerosLike Digamma Inv Invert Lgamma Ndtri Rint TruncateDiv Xlog1py
     """.split()  # noqa: SIM905
 )
 

@@ -90,7 +90,7 @@ def gamma(seed: tf.Tensor, shape: Sequence[int], alpha: tf.Tensor) -> tf.Tensor:
 
     Each try succeeds more than 95% of the time, so eight all fail about once in 10**10 values.
     """
-    dtype, alpha = alpha.dtype, tf.cast(alpha, tf.float32)
+    dtype, alpha = alpha.dtype, tf.broadcast_to(tf.cast(alpha, tf.float32), shape)
     d = tf.where(alpha < 1, alpha + 1, alpha) - 1 / 3
     offsets = iter(tf.constant([n * 0x10001, 0], seed.dtype) for n in range(1, 18))
     sample = d

@@ -33,6 +33,7 @@ class GraphTrace:
     """Each cell that the step touches gets an empty variable to stand in for it."""
 
     def __init__(self) -> None:
+        self.made_variables = False
         self.stand_ins: dict[Cell, tf.Variable] = {}
         self.on_host: list[tf.Tensor] = []
 
@@ -51,6 +52,11 @@ class GraphTrace:
     def pin(self, tensor: Any, axes: Axes) -> Any:
         if not isinstance(tensor, tf.Tensor):  # sparse, ragged, or the rows of a gradient
             return tensor
+        if tensor.op.type in ("Sigmoid", "Softmax"):  # Keras's losses look for these ops
+            activation = getattr(tf.nn, tensor.op.type.lower())
+            result = activation(self.pin(tensor.op.inputs[0], axes))
+            _compat.keep_logits(tensor, result)
+            return result
         text = json.dumps(axes)
 
         @tf.custom_gradient
@@ -60,7 +66,9 @@ class GraphTrace:
 
             return _compat.mark(value, text), backward
 
-        return pinned(tensor) if tensor.dtype.is_floating else _compat.mark(tensor, text)
+        result = pinned(tensor) if tensor.dtype.is_floating else _compat.mark(tensor, text)
+        _compat.keep_logits(tensor, result)
+        return result
 
     def layer_called(self, layer: Any, inputs: Any, outputs: Any) -> Any:
         """Mark the numbers that come out of string processing and lookup tables."""
@@ -98,13 +106,16 @@ def tensor_spec(spec: Spec) -> tf.TensorSpec:
     return tf.TensorSpec(spec.shape, tf.string if spec.dtype.kind in "OSU" else spec.dtype)
 
 
-def trace(function: StepFunction, batch: Batch, for_xla: bool) -> Traced:
+def trace(function: StepFunction, batch: Batch, for_xla: bool, again: bool = False) -> Traced:
     recorder = GraphTrace()
     # Gradients of loops and conditions are built differently for XLA.
     traced = tf.function(
         lambda *inputs: recorder.run(function, inputs), autograph=False, jit_compile=for_xla
     )
     concrete = traced.get_concrete_function(*map(tensor_spec, batch.specs))
+    if recorder.made_variables and not again:
+        # Or what a layer assigns while it is built would be assigned at every step.
+        return trace(function, batch, for_xla, again=True)
     owners: dict[int, Any] = {id(variable.handle): variable for variable in concrete.variables}
     owners |= {id(variable.handle): cell for cell, variable in recorder.stand_ins.items()}
     captured = [owners.get(id(tensor), tensor) for tensor in concrete.captured_inputs]

@@ -1,0 +1,52 @@
+"""One run tests one engine: `pytest --engine jax`, `tf-xla` or `tf-dtensor`."""
+
+import os
+
+import hypothesis
+import pytest
+
+ENGINES = {
+    "jax": ("jax", "xla"),
+    "tf-xla": ("tensorflow", "xla"),
+    "tf-dtensor": ("tensorflow", "dtensor"),
+}
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=40
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--engine", choices=ENGINES, default="jax")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "engines(*names): the engines that a test is about")
+    os.environ["KERAS_BACKEND"], os.environ["KERAS_DTENSOR_ENGINE"] = ENGINES[config.option.engine]
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    # The models are tiny, so nearly all the time goes into compiling them.
+    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+    import keras_dtensor as kd
+
+    kd.initialize(virtual_cpus=4)
+
+
+def pytest_collection_modifyitems(config, items):
+    def applies(item):
+        return all(config.option.engine in mark.args for mark in item.iter_markers("engines"))
+
+    config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
+    items[:] = filter(applies, items)
+
+
+@pytest.fixture
+def engine(request):
+    return request.config.option.engine
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    import keras
+
+    keras.utils.set_random_seed(0)
