@@ -3,7 +3,7 @@
 from . import layers  # type: ignore[attr-defined]  # mapped in from the top-level folder
 from .runtime import initialize, shutdown
 from .sharding import EngineError, Layout, LayoutError, LayoutMap, Mesh, Plan
-from .training.annotations import annotate
+from .training.annotating import annotate
 from .training.api import distribute, plan
 from .training.distributions import DataParallel, FullySharded, ModelParallel
 from .training.variable import Variable

@@ -3,15 +3,24 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
 from keras.src import backend
-from keras.src.backend.common import global_state, masking, stateless_scope, symbolic_scope, variables
+from keras.src.backend.common import (
+    global_state,
+    masking,
+    stateless_scope,
+    symbolic_scope,
+    variables,
+)
 from keras.src.optimizers.base_optimizer import BaseOptimizer
 from keras.src.saving import serialization_lib
 from keras.src.trainers.data_adapters import array_slicing, data_adapter_utils
+from keras.src.trainers.data_adapters.array_data_adapter import ArrayDataAdapter
+from keras.src.trainers.data_adapters.py_dataset_adapter import PyDatasetAdapter
 from keras.src.trainers.epoch_iterator import EpochIterator
 from keras.src.utils import python_utils
 
@@ -101,6 +110,7 @@ def prune_pending() -> None:
 
 
 def initialize_pending() -> None:
+    prune_pending()
     variables.initialize_all_variables()
 
 
@@ -152,6 +162,14 @@ def symbolic_outputs(layer: keras.Layer) -> list[list[keras.KerasTensor]]:
 
 def may_add_weights(layer: keras.Layer) -> bool:
     return not layer.built and not python_utils.is_default(type(layer).build)
+
+
+def forget_arguments(layer: keras.Layer, suffix: str) -> None:
+    """Drop constructor arguments from the config that Keras makes for a layer without its own."""
+    if layer._auto_config is not None:
+        config = layer._auto_config.config
+        for name in [name for name in config if name.endswith(suffix)]:
+            del config[name]
 
 
 def inside_layer_call() -> bool:
@@ -247,6 +265,19 @@ class Epochs(EpochIterator):
 
     def __next__(self) -> tuple[int, int, Any]:
         return next(self._epoch_iterator)
+
+    def short_batch(self) -> int | None:
+        """The rows in a last, short batch that is certain to come after full ones."""
+        known = isinstance(self.data_adapter, ArrayDataAdapter) and not self.steps_per_epoch
+        return self.data_adapter.partial_batch_size if known and self.num_batches > 1 else None
+
+    def sample_batches(self) -> Iterator[Any]:
+        """Batches to build a model by. A PyDataset's workers are not started for them."""
+        if isinstance(self.data_adapter, PyDatasetAdapter):
+            plain = copy.copy(self.data_adapter)
+            plain.enqueuer = None
+            return plain.get_numpy_iterator()
+        return self.host_batches()
 
     def host_batches(self) -> Iterator[Any]:
         # A generator, so that nothing is shuffled or started until a batch is needed.

@@ -43,7 +43,7 @@ def initialize(
         type(virtual_cpus) is not int or not 1 <= virtual_cpus <= MAX_VIRTUAL_CPUS
     ):
         raise ValueError(
-            f"virtual_cpus must be a whole number from 1 to {MAX_VIRTUAL_CPUS}; got {virtual_cpus!r}."
+            f"virtual_cpus is a whole number from 1 to {MAX_VIRTUAL_CPUS}; got {virtual_cpus!r}."
         )
     if _settings is not None:
         if virtual_cpus in (None, _settings[0]) and (engine is None or chosen == _settings[1]):

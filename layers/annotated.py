@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import keras
 
-if TYPE_CHECKING:
-    from keras_dtensor.training import annotations as layouts
-else:
-    from ..training import annotations as layouts
+from keras_dtensor.training import annotating
 
 
 class Annotated:
@@ -35,7 +32,7 @@ class Annotated:
                     f"{', '.join(known)}."
                 )
         super().__init__(*args, **kwargs)
-        layouts.annotate(self, **given)
+        annotating.annotate(self, **given)
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), **layouts.layouts_of(self)}  # type: ignore[misc]
+        return {**super().get_config(), **annotating.layouts_of(self)}  # type: ignore[misc]

@@ -79,3 +79,6 @@ class Relayout(Annotated, keras.layers.Identity, weights=""):
         if kwargs.get("output_layout") is None:
             raise TypeError('Relayout needs a layout, such as Relayout(("batch", "model")).')
         super().__init__(**kwargs)
+
+    def get_config(self) -> dict[str, Any]:
+        return {name: value for name, value in super().get_config().items() if name != "layout"}

@@ -109,7 +109,9 @@ def assert_close(actual, expected, tolerance=1e-5):
 
 
 def assert_same_state(model, reference, tolerance=1e-5):
-    assert_close([v.numpy() for v in state(model)], [v.numpy() for v in state(reference)], tolerance)
+    assert_close(
+        [v.numpy() for v in state(model)], [v.numpy() for v in state(reference)], tolerance
+    )
     for variable in [*state(model), *model.metrics_variables]:
         assert_sharded(variable)
 

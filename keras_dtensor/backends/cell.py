@@ -32,7 +32,9 @@ class Cell:
     def store(self, kind: type[S]) -> S:
         """The store of this kind, up to date. The previous one gives up its memory."""
         if self.retired:
-            raise RuntimeError("a variable was resharded while a step that uses it was running.")
+            raise RuntimeError(
+                "this value was used after its variable was resharded. Read it again."
+            )
         previous = self._live
         if type(previous) is not kind:
             store = self._made(kind)

@@ -148,9 +148,6 @@ class Backend(Protocol):
     def source(self, value: Any, dtype: np.dtype) -> Source | None:
         """A reader for one of the backend's own arrays; None for anything else."""
 
-    def settle(self, cells: Sequence[Cell]) -> None:
-        """Bring up to date the native objects that a user may be holding."""
-
     def input_dtype(self, dtype: np.dtype) -> np.dtype: ...
 
     def is_traced(self, values: Sequence[Any]) -> bool:

@@ -35,7 +35,9 @@ def extent(index: Index) -> Shape:
 
 def padded_shape(shape: Shape, layout: Layout) -> Shape:
     """`shape` with each dimension rounded up to a multiple of its number of pieces."""
-    return tuple(n * parts for n, parts in zip(layout.shard_shape(shape), layout.parts, strict=True))
+    return tuple(
+        n * parts for n, parts in zip(layout.shard_shape(shape), layout.parts, strict=True)
+    )
 
 
 def device_indices(shape: Shape, layout: Layout) -> list[Index]:
@@ -65,12 +67,16 @@ def distinct(indices: Iterable[Index]) -> list[tuple[Index, list[int]]]:
 def overlap(a: Index, b: Index) -> Index:
     """The intersection, which may be empty."""
     starts = [max(x.start, y.start) for x, y in zip(a, b, strict=True)]
-    return tuple(slice(s, max(s, min(x.stop, y.stop))) for s, x, y in zip(starts, a, b, strict=True))
+    return tuple(
+        slice(s, max(s, min(x.stop, y.stop))) for s, x, y in zip(starts, a, b, strict=True)
+    )
 
 
 def within(index: Index, outer: Index) -> Index:
     """`index` counted from the corner of `outer`."""
-    return tuple(slice(i.start - o.start, i.stop - o.start) for i, o in zip(index, outer, strict=True))
+    return tuple(
+        slice(i.start - o.start, i.stop - o.start) for i, o in zip(index, outer, strict=True)
+    )
 
 
 def assemble(index: Index, dtype: np.dtype, shards: Iterable[Shard]) -> np.ndarray:
@@ -96,7 +102,9 @@ def from_array(array: Any, dtype: np.dtype) -> Source:
 def cut(shape: Shape, layout: Layout, source: Source) -> Iterator[tuple[np.ndarray, list[int]]]:
     """Each different shard, padded with zeros, with the positions of the devices that hold it."""
     for index, positions in distinct(device_indices(shape, layout)):
-        real = tuple(slice(min(i.start, n), min(i.stop, n)) for i, n in zip(index, shape, strict=True))
+        real = tuple(
+            slice(min(i.start, n), min(i.stop, n)) for i, n in zip(index, shape, strict=True)
+        )
         missing = [(0, a - b) for a, b in zip(extent(index), extent(real), strict=True)]
         yield (source(real) if real == index else np.pad(source(real), missing)), positions
 

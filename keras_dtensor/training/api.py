@@ -10,7 +10,7 @@ import keras
 
 from .. import _compat, backends
 from ..sharding import LayoutError, Plan
-from . import annotations, building, planning
+from . import annotating, building, planning
 from . import variable as variables
 from .distributions import active, resolve
 from .planning import ORIGIN, OWN_AXES
@@ -28,7 +28,7 @@ def distribute(model: keras.Model, distribution: Any) -> keras.Model:
     if distribution is None:
         _gather(model)
         for layer in walk(model).layers.values():
-            annotations.strip(layer)
+            annotating.strip(layer)
             for weight in _compat.own_weights(layer):
                 vars(weight).pop(OWN_AXES, None)
     else:
@@ -67,7 +67,7 @@ def switched(model: keras.Model, distribution: Any) -> Iterator[Session]:
     """Give the model a distribution, and take it back if one of its layouts is refused."""
     chosen = resolve(distribution)
     session = session_of(model) or inherited_session(model)
-    before = session and (session.distribution, session.whole)
+    before = None if session is None else (session.distribution, session.whole)
     session = session or attach(model, chosen, whole=True)
     try:
         session.use(chosen, whole=True)

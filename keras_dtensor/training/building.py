@@ -32,15 +32,16 @@ def prepare(session: Session, kind: str, sample: Callable[[], Any]) -> None:
 
 def build_layers(session: Session, args: Any, kwargs: Any) -> None:
     """Build unbuilt layers by a symbolic call, and plan before any of them gets a value."""
-    try:
-        if not _compat.is_built(session.model):
-            args, kwargs = symbolic((args, kwargs))
-            _compat.build_layers(session.model, *args, **kwargs)
+    if _compat.is_built(session.model):
         session.refresh()
-    except BaseException:
-        _compat.prune_pending()
-        _compat.initialize_pending()  # leave an ordinary, usable model
-        raise
+        return
+    args, kwargs = symbolic((args, kwargs))
+    try:
+        _compat.build_layers(session.model, *args, **kwargs)
+        session.refresh()
+    finally:
+        # What the plan did not place, or all if it was refused, gets an ordinary value.
+        _compat.initialize_pending()
 
 
 def symbolic(data: Any) -> Any:

@@ -114,7 +114,7 @@ class FullySharded(Distribution):
         super().__init__(mesh)
         if stage not in (1, 2, 3):
             raise ValueError(
-                f"stage is 1 (optimizer state), 2 (and gradients) or 3 (and weights); got {stage!r}."
+                f"stage is 1 (slots), 2 (and gradients) or 3 (and weights); got {stage!r}."
             )
         self.stage = stage
         others = (name for name in self.mesh.axis_names if name not in self.batch_axes)

@@ -11,7 +11,7 @@ import keras
 
 from .. import _compat, backends
 from ..backends.protocols import tracing
-from . import annotations, api, creation, initializers, loops, pins
+from . import annotating, api, creation, initializers, loops, pins
 from .distributions import active
 from .session import attach, session_of
 from .variable import is_sharded
@@ -26,7 +26,14 @@ _installed = contextlib.ExitStack()
 
 
 def install() -> None:
-    for name in ("fit", "evaluate", "predict", "train_on_batch", "test_on_batch", "predict_on_batch"):
+    for name in (
+        "fit",
+        "evaluate",
+        "predict",
+        "train_on_batch",
+        "test_on_batch",
+        "predict_on_batch",
+    ):
         _patch(keras.Model, name, functools.partial(_runner, getattr(loops, name)))
     for kind in ("train", "test", "predict"):
         _patch(keras.Model, f"make_{kind}_function", _function_maker)
@@ -137,9 +144,9 @@ def _serializer(stock: Function) -> Function:
     def serialize(obj: Any) -> Any:
         config = stock(obj)
         # Our own layers keep their layouts in their config.
-        if isinstance(obj, keras.Layer) and not hasattr(obj, "stock_class"):
-            if layouts := annotations.layouts_of(obj):
-                config[_SAVED_LAYOUTS] = {"version": _SAVED_VERSION, "layouts": dict(layouts)}
+        foreign = isinstance(obj, keras.Layer) and not hasattr(obj, "stock_class")
+        if foreign and (layouts := annotating.layouts_of(obj)):
+            config[_SAVED_LAYOUTS] = {"version": _SAVED_VERSION, "layouts": dict(layouts)}
         return config
 
     return serialize
@@ -155,7 +162,7 @@ def _deserializer(stock: Function) -> Function:
                     f"the layouts of {obj.name} are saved in format {saved['version']}, and this "
                     f"release reads up to {_SAVED_VERSION}. Upgrade keras_dtensor."
                 )
-            annotations.annotate(obj, **saved["layouts"])
+            annotating.annotate(obj, **saved["layouts"])
         return obj
 
     return deserialize

@@ -74,10 +74,14 @@ _describing = _Describing()
 def describing(kind: str, stock: Callable[..., Any]) -> Callable[..., Any]:
     """A replacement for `keras.random.<kind>` that gives a `Draw` to `source_for`."""
 
-    def uniform(shape: Any, minval: Any = 0, maxval: Any = 1, dtype: Any = None, seed: Any = None) -> Draw:
+    def uniform(
+        shape: Any, minval: Any = 0, maxval: Any = 1, dtype: Any = None, seed: Any = None
+    ) -> Draw:
         return Draw(kind, tuple(shape), seed, float(maxval - minval), float(minval))
 
-    def normal(shape: Any, mean: Any = 0, stddev: Any = 1, dtype: Any = None, seed: Any = None) -> Draw:
+    def normal(
+        shape: Any, mean: Any = 0, stddev: Any = 1, dtype: Any = None, seed: Any = None
+    ) -> Draw:
         return Draw(kind, tuple(shape), seed, float(stddev), float(mean))
 
     describe: Callable[..., Draw] = uniform if kind == "uniform" else normal

@@ -44,9 +44,7 @@ def epochs(session: Session, task: Task, **arguments: Any) -> _compat.Epochs:
     trees.refuse_ragged(arguments["x"])
     trees.refuse_ragged(arguments.get("y"))
     iterator = _compat.Epochs(steps_per_execution=session.model.steps_per_execution, **arguments)
-    short = iterator.data_adapter.partial_batch_size if iterator.num_batches != 1 else None
-    if iterator.steps_per_epoch:
-        short = None  # it may never be reached
+    short = iterator.short_batch()
 
     def stage(batch: Any) -> Staged:
         nonlocal short
@@ -54,7 +52,11 @@ def epochs(session: Session, task: Task, **arguments: Any) -> _compat.Epochs:
         if short:
             # Compile for the last batch now, so that its faults show before the first step.
             rows, short = slice(short), None
-            Staged(session, task, keras.tree.map_structure(lambda a: a[rows], batch, none_is_leaf=False))
+            Staged(
+                session,
+                task,
+                keras.tree.map_structure(lambda a: a[rows], batch, none_is_leaf=False),
+            )
         return staged
 
     iterator.wrap = functools.partial(Feed, stage)
@@ -62,8 +64,6 @@ def epochs(session: Session, task: Task, **arguments: Any) -> _compat.Epochs:
 
 
 def first_batch(iterator: _compat.Epochs) -> Any:
-    for _, _, _ in iterator:
-        for batch in iterator.host_batches():
-            return batch
-        break
+    for batch in iterator.sample_batches():
+        return batch
     raise ValueError("the data has no batches. Check that it is not empty or already used up.")

@@ -66,7 +66,9 @@ def fit(
             callbacks.on_epoch_begin(epoch)
             session.refresh()
             logs = _compat.final_logs(model, _run_epoch(model, "train", data, callbacks))
-            if validation_data is not None and _compat.should_validate(model, epoch, validation_freq):
+            if validation_data is not None and _compat.should_validate(
+                model, epoch, validation_freq
+            ):
                 val_x, val_y, val_weight = keras.utils.unpack_x_y_sample_weight(validation_data)
                 results = model.evaluate(
                     x=val_x,
@@ -86,7 +88,6 @@ def fit(
             _finalize(session)
     finally:
         session.validation = None
-        backends.current().settle([entry.variable.cell for entry in session.structure.entries])
     callbacks.on_train_end(logs=logs)
     return model.history
 
@@ -207,7 +208,7 @@ def _open(session: Session, kind: str, **arguments: Any) -> _compat.Epochs:
     data = inputs.epochs(session, _task(session, kind), **arguments)
     building.prepare(session, kind, lambda: inputs.first_batch(data))
     if kind != "predict":
-        data.reset()
+        data.reset()  # as Keras does, which a PyDataset sees as `on_epoch_end`
     return data
 
 
@@ -249,7 +250,7 @@ def _run_epoch(
         for first, last, feed in data:
             if watched:
                 begin(first)
-            group = []
+            group: list[tuple[trees.Skeleton, Result]] = []
             for step in range(first, last + 1):
                 staged = next(feed, None) if group else next(feed)
                 if staged is None:
@@ -279,10 +280,14 @@ def _logs_of_batch(session: Session, kind: str, batch: Any, return_dict: bool) -
 def _finalize(session: Session) -> None:
     """Let the optimizer write its moving averages, as a step so that nothing is gathered."""
     model = session.model
-    stock = type(model.optimizer).finalize_variable_values is keras.Optimizer.finalize_variable_values
+    stock = (
+        type(model.optimizer).finalize_variable_values is keras.Optimizer.finalize_variable_values
+    )
     if stock and not model.optimizer.use_ema:
         return
-    task = Task("finalize", lambda _: model.optimizer.finalize_variable_values(model.trainable_weights))
+    task = Task(
+        "finalize", lambda _: model.optimizer.finalize_variable_values(model.trainable_weights)
+    )
     session.refresh()
     session.run(task, ())
 

@@ -55,7 +55,10 @@ class Pins:
                 continue
             axes = self._by_rows(tensor)
             if wanted is not None and position == 0:
-                path, choice = f"{_compat.layer_path(layer)}/output", Choice(wanted, "output layout")
+                path, choice = (
+                    f"{_compat.layer_path(layer)}/output",
+                    Choice(wanted, "output layout"),
+                )
                 axes = checked(path, tensor.shape, choice, self._mesh, range(len(wanted))).axes
             if axes is not None:
                 pinned[position] = new = trace.pin(tensor, axes)

@@ -12,7 +12,7 @@ import keras
 from .. import _compat
 from ..sharding import Axes, Layout, LayoutError, Mesh, Placement, Plan
 from ..sharding.layout import names_in, parse_axes, show_axes
-from . import annotations
+from . import annotating
 from .distributions import Choice, Distribution, Weight
 from .structure import Entry, Structure
 from .variable import dtype_of, is_sharded, shape_of
@@ -68,8 +68,8 @@ def make_plan(
         axes = _output_axes(key, layer, distribution)
         if axes is not None:
             outputs.append((key, axes))
-        if layer.built and annotations.layouts_of(layer):
-            annotations.check_keywords(layer, annotations.layouts_of(layer))
+        if layer.built and annotating.layouts_of(layer):
+            annotating.check_keywords(layer, annotating.layouts_of(layer))
     if traced or not any(map(_compat.may_add_weights, structure.layers.values())):
         distribution._check(
             [Weight(p.key, p.path, p.shape) for p in weights.values()],
@@ -91,7 +91,7 @@ def weight_layout(
     weight = Weight(key, variable.path, shape_of(variable))
     if (own := getattr(variable, OWN_AXES, None)) is not None:
         choice: Choice | None = Choice(own, "annotation layout= of the variable")
-    elif (found := annotations.find(layers, variable.name)) is not None:
+    elif (found := annotating.find(layers, variable.name)) is not None:
         choice = Choice(found[0], f"annotation {found[1]}")
     elif keep and is_sharded(variable) and variable.layout.mesh == distribution.mesh:
         return variable.layout, getattr(variable, ORIGIN).source
@@ -184,10 +184,10 @@ def _follow_kernel(
 
 def _output_axes(key: str, layer: keras.Layer, distribution: Distribution) -> Axes | None:
     path = _compat.layer_path(layer)
-    own = annotations.layouts_of(layer).get(annotations.OUTPUT)
+    own = annotating.layouts_of(layer).get(annotating.OUTPUT)
     choice = distribution._output(key, path)
     if own is not None:
-        choice = Choice(own, f"annotation {annotations.OUTPUT} of {layer.name}")
+        choice = Choice(own, f"annotation {annotating.OUTPUT} of {layer.name}")
     if choice is None:
         return None
     checked(f"{path}/output", (None,) * len(choice.axes), choice, distribution.mesh)

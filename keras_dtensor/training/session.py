@@ -16,7 +16,7 @@ import keras
 from .. import _compat, backends
 from ..backends.protocols import Batch, Program, Result, Spec
 from ..sharding import EngineError, Layout, Plan
-from . import annotations, planning, trees
+from . import annotating, planning, trees
 from . import variable as variables
 from .distributions import Distribution
 from .pins import Pins
@@ -91,10 +91,6 @@ class Session:
             self._plan, engine=self.engine, replicated=tuple(sorted(replicated))
         )
 
-    @property
-    def structure(self) -> Structure:
-        return self._structure
-
     def use(self, distribution: Distribution, whole: bool) -> None:
         """Plan for `distribution` and move there. If the plan is refused, nothing changes."""
         self._place(walk(self.model), distribution, whole)
@@ -165,7 +161,9 @@ class Session:
             return True
         return False
 
-    def _compile(self, task: Task, skeleton: trees.Skeleton, specs: tuple[Spec, ...], sample: Sequence[Any]) -> Compiled:
+    def _compile(
+        self, task: Task, skeleton: trees.Skeleton, specs: tuple[Spec, ...], sample: Sequence[Any]
+    ) -> Compiled:
         assert self._plan is not None
         rows = next((spec.shape[0] for spec in specs if spec.shape), None)
         batch = Batch(specs, rows, self._plan.mesh, self._plan.batch_axes, sample)
@@ -287,7 +285,7 @@ def _facts(structure: Structure) -> list[Any]:
         variable = entry.variable
         facts += [variable, variable.trainable, variable.cell if is_sharded(variable) else None]
     for layer in structure.layers.values():
-        facts += [layer, layer.trainable, annotations.layouts_of(layer) or None]
+        facts += [layer, layer.trainable, annotating.layouts_of(layer) or None]
     return facts
 
 

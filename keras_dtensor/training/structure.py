@@ -70,7 +70,9 @@ def walk(model: keras.Layer) -> Structure:
             else:
                 role, weights = "metric" if isinstance(thing, keras.Metric) else "seed", {}
             for number, variable in enumerate(thing.variables):
-                add(_join(key, f"{name}/{number}"), variable, role, weight=weights.get(id(variable)))
+                add(
+                    _join(key, f"{name}/{number}"), variable, role, weight=weights.get(id(variable))
+                )
     return structure
 
 
@@ -113,7 +115,9 @@ def _weights_of_slots(optimizer: keras.Optimizer) -> dict[int, keras.Variable]:
                     found[id(slot)] = weight
     for slot in optimizer.variables:
         if id(slot) not in found and slot.ndim:
-            fits = [w for w in weights if w.shape == slot.shape and slot.name.startswith(_prefix(w))]
+            fits = [
+                w for w in weights if w.shape == slot.shape and slot.name.startswith(_prefix(w))
+            ]
             if fits:
                 found[id(slot)] = fits[0]
     return found

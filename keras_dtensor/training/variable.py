@@ -170,7 +170,7 @@ def _attach(variable: keras.Variable, layout: Layout, source: Source) -> None:
 def set_cell(variable: keras.Variable, cell: Cell) -> None:
     variable.cell = cell
     if not isinstance(variable, Variable):
-        variable.__class__ = _sharded_class(type(variable))
+        variable.__class__ = _sharded_class(variable.__class__)
     _compat.drop_plain_value(variable)
 
 

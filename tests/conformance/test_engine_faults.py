@@ -133,6 +133,17 @@ def test_ops_on_a_split_dimension_equal_one_device(axes):
     assert_close(model.predict_on_batch(normal(8, 4)), expected)
 
 
+def test_moving_a_split_between_dimensions_keeps_every_value_in_place():
+    steps = [
+        (None, None, None, "model"),
+        (None, None, "model", None),
+        (None, "model", None, "batch"),
+    ]
+    stack = [kd.layers.Relayout(axes) for axes in (*steps, *steps[::-1])]
+    model = kd.distribute(sequential((2, 4, 2), *stack), kd.DataParallel(SQUARE))
+    assert_close(model.predict_on_batch(normal(4, 2, 4, 2)), normal(4, 2, 4, 2), 0)
+
+
 @tensorflow_only
 def test_a_bad_index_raises_changes_nothing_and_leaves_the_engine_working():
     import tensorflow as tf
@@ -169,13 +180,18 @@ def test_assertions_are_kept():
 def test_a_data_dependent_shape_runs_on_dtensor_and_is_refused_by_xla(engine):
     import tensorflow as tf
 
+    def selected(y, p):
+        return tf.reduce_sum(tf.boolean_mask(p * y, y[:, 0] > 0))
+
     def make():
-        return mlp(loss=lambda y, p: tf.reduce_sum(tf.boolean_mask(p * y, y[:, 0] > 0)))
+        return mlp(metrics=[selected])
 
     if engine == "tf-dtensor":
         model, _ = assert_fits_alike(make, kd.DataParallel(), normal(8, 8), normal(8, 4))
         assert "Where" in kd.plan(model).replicated
         assert "Replicated by the engine: " in kd.plan(model).summary()
+        with pytest.raises(kd.EngineError, match="Multiply by a mask"):
+            mlp(loss=selected).fit(normal(8, 8), normal(8, 4), distribution=kd.DataParallel())
         return
     with pytest.raises(kd.EngineError, match="xla engine can't"):
         make().fit(normal(8, 8), normal(8, 4), verbose=0, distribution=kd.DataParallel())

@@ -36,7 +36,7 @@ def vit():
 
 
 def resnet():
-    backbone = hub.ResNetBackbone([4], [3], [8], [1], [2], "basic_block", image_shape=(16, 16, 3))
+    backbone = hub.ResNetBackbone([64], [3], [64], [1], [1], "basic_block", image_shape=(16, 16, 3))
     return hub.ResNetImageClassifier(backbone, num_classes=4)
 
 
@@ -80,7 +80,10 @@ def test_generation_equals_one_device_at_any_batch_size():
         each.set_weights(weights)
         each.compile(sampler="greedy")
     for rows in (1, 4):
-        prompt = {"token_ids": TEXT["token_ids"][:rows], "padding_mask": np.tile(np.arange(8) < 2, (rows, 1))}
+        prompt = {
+            "token_ids": TEXT["token_ids"][:rows],
+            "padding_mask": np.tile(np.arange(8) < 2, (rows, 1)),
+        }
         expected = reference.generate(prompt, stop_token_ids=[3])
         np.testing.assert_equal(model.generate(prompt, stop_token_ids=[3]), expected)
     assert model.backbone.token_embedding.embeddings.local_shards()[0][1].shape == (10, 16)

@@ -49,7 +49,7 @@ class Draws(keras.Model):
 
     def call(self, x):
         shape, seed, random = keras.ops.shape(x), self.seed, keras.random
-        logits = keras.ops.log(keras.ops.ones_like(x[:, :3]) * [0.1, 0.2, 0.7])
+        logits = keras.ops.log(keras.ops.ones_like(x[:, :3]) * np.float32([0.1, 0.2, 0.7]))
         return {
             "uniform": x + random.uniform(shape, seed=seed),
             "normal": x + random.normal(shape, seed=seed),

@@ -4,7 +4,15 @@ import pytest
 
 import keras_dtensor as kd
 
-from ..support import MESHES, SQUARE, assert_close, assert_fits_alike, assert_sharded, integers, normal
+from ..support import (
+    MESHES,
+    SQUARE,
+    assert_close,
+    assert_fits_alike,
+    assert_sharded,
+    integers,
+    normal,
+)
 
 M = "model"
 HEADS = {
@@ -17,7 +25,11 @@ CASES = {
     "Dense": ((4,), {"kernel_layout": (None, M), "bias_layout": (M,)}, (6,)),
     "EinsumDense": (("ab,bcd->acd", (2, 3)), {"kernel_layout": (None, M, None)}, (6,)),
     "Embedding": ((9, 4), {"embeddings_layout": (M, None)}, (3,)),
-    "ReversibleEmbedding": ((9, 4, False), {"embeddings_layout": (M, None), "reverse_embeddings_layout": (None, M)}, (3,)),
+    "ReversibleEmbedding": (
+        (9, 4, False),
+        {"embeddings_layout": (M, None), "reverse_embeddings_layout": (None, M)},
+        (3,),
+    ),
     "Conv1D": ((4, 2), {"kernel_layout": (None, None, M)}, (4, 2)),
     "Conv2D": ((4, 2), {"kernel_layout": (None, None, M, None)}, (3, 3, 2)),
     "Conv3D": ((4, 2), {"bias_layout": (M,)}, (2, 2, 2, 2)),
@@ -26,7 +38,7 @@ CASES = {
     "BatchNormalization": ((), {"gamma_layout": (M,), "moving_mean_layout": (M,)}, (4,)),
     "MultiHeadAttention": ((2, 3), HEADS, (3, 4)),
     "GroupQueryAttention": ((3, 4, 2), HEADS, (3, 4)),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -42,7 +54,9 @@ def test_each_layer_takes_its_layouts_through_a_keras_file_and_computes_as_stock
     reference = keras.Model(inputs, outputs)
     reference.save(tmp_path / "model.keras")
 
-    model = kd.distribute(keras.saving.load_model(tmp_path / "model.keras"), kd.DataParallel(SQUARE))
+    model = kd.distribute(
+        keras.saving.load_model(tmp_path / "model.keras"), kd.DataParallel(SQUARE)
+    )
     split = [w for w in model.weights if w.layout.is_split]
     assert sorted(str(w.layout.axes) for w in split) == sorted(map(str, layouts.values()))
     assert [axes for _, axes in kd.plan(model).outputs] == [wanted]
@@ -74,9 +88,13 @@ def test_an_indivisible_vocabulary_is_padded_inside_and_true_outside(by_rule):
         model.compile(keras.optimizers.SGD(1.0, 0.9, weight_decay=0.1), loss, metrics=["accuracy"])
         return model
 
-    rules = kd.LayoutMap(MESHES["1x4" if by_rule else "2x2"], {"embeddings": (M, None)} if by_rule else {})
+    rules = kd.LayoutMap(
+        MESHES["1x4" if by_rule else "2x2"], {"embeddings": (M, None)} if by_rule else {}
+    )
     ids = integers(9, 7, 3)
-    model, reference = assert_fits_alike(make, kd.ModelParallel(rules), ids, ids[::-1], batch_size=4)
+    model, reference = assert_fits_alike(
+        make, kd.ModelParallel(rules), ids, ids[::-1], batch_size=4
+    )
     table = model.weights[0]
     assert table.shape == table.value.shape == table.numpy().shape == (9, 8)
     assert_close(keras.ops.mean(table), keras.ops.mean(reference.weights[0]))
@@ -96,6 +114,8 @@ def test_bad_annotations_are_refused():
         return keras.Sequential([keras.Input((4,)), layer])
 
     with pytest.raises(kd.LayoutError, match="gamma_layout names no weight.*kernel_layout"):
-        kd.distribute(model(kd.annotate(keras.layers.Dense(4), gamma_layout=(M,))), kd.DataParallel(SQUARE))
+        kd.distribute(
+            model(kd.annotate(keras.layers.Dense(4), gamma_layout=(M,))), kd.DataParallel(SQUARE)
+        )
     with pytest.raises(kd.LayoutError, match='axis "model".*annotation kernel_layout'):
         kd.distribute(model(kd.layers.Dense(4, kernel_layout=(None, M))), kd.DataParallel())

@@ -44,7 +44,9 @@ def test_a_distribution_sticks_for_every_way_of_running_at_any_batch_size():
         x, y = X[:rows], Y[:rows]
         assert_close(model.train_on_batch(x, y), reference.train_on_batch(x, y))
         assert_close(model(x), reference(x))
-    assert_close(model.test_on_batch(x, y, return_dict=True), {"loss": reference.test_on_batch(x, y)})
+    assert_close(
+        model.test_on_batch(x, y, return_dict=True), {"loss": reference.test_on_batch(x, y)}
+    )
     assert_close(model.predict_on_batch(x), reference(x))
     assert_close(model.layers[0](x), reference.layers[0](x))
     assert [part.shape for part in components(model.weights[0])] == [(8, 8)] * 4
@@ -122,7 +124,13 @@ def test_nested_inputs_masks_and_class_weights():
     ids[::2, 1:] = 0
     x, weights = {"ids": ids, "extra": X[:12].astype("float64")}, {0: 1.0, 1: 3.0, 2: 0.5}
     assert_fits_alike(
-        make, kd.FullySharded(SQUARE), x, integers(3, 12), class_weight=weights, batch_size=4, validation_split=1 / 3
+        make,
+        kd.FullySharded(SQUARE),
+        x,
+        integers(3, 12),
+        class_weight=weights,
+        batch_size=4,
+        validation_split=1 / 3,
     )
 
 
@@ -153,7 +161,9 @@ def test_steps_per_execution_groups_steps_between_callbacks():
     seen = []
     for distribution in (None, megatron()):
         model, recorder = mlp(steps_per_execution=2), Recorder()
-        model.fit(X[:12], Y[:12], shuffle=False, callbacks=[recorder], distribution=distribution, **QUIET)
+        model.fit(
+            X[:12], Y[:12], shuffle=False, callbacks=[recorder], distribution=distribution, **QUIET
+        )
         seen.append([recorder.seen, model.predict(X[:12], **QUIET)])
     assert [step[0] for step in seen[1][0]] == [1, 3]
     assert_close(*seen)
@@ -173,11 +183,21 @@ def test_stock_callbacks_and_the_progress_bar_behave_as_on_one_device(tmp_path, 
             callbacks.TerminateOnNaN(),
         ]
         history = model.fit(
-            X[:8], Y[:8], 4, 9, 1, given, validation_data=(X[:4], Y[:4]), shuffle=False, distribution=distribution
+            X[:8],
+            Y[:8],
+            4,
+            9,
+            1,
+            given,
+            validation_data=(X[:4], Y[:4]),
+            shuffle=False,
+            distribution=distribution,
         ).history
         assert "val_loss" in capsys.readouterr().out
         table = np.loadtxt(tmp_path / f"{number}.csv", delimiter=",", skiprows=1)
-        results.append([history, table, model.get_weights(), keras.saving.load_model(path).get_weights()])
+        results.append(
+            [history, table, model.get_weights(), keras.saving.load_model(path).get_weights()]
+        )
     assert len(history["loss"]) == 4
     assert_close(*results)
 
@@ -213,18 +233,23 @@ def test_an_unbuilt_model_is_built_on_the_mesh():
     assert model.up.kernel.layout.axes == (None, "model")
     reference(X)
     reference.set_weights(model.get_weights())
-    assert_close(*(each.fit(X[:8], Y[:8], shuffle=False, **QUIET).history for each in (model, reference)))
+    assert_close(
+        *(each.fit(X[:8], Y[:8], shuffle=False, **QUIET).history for each in (model, reference))
+    )
     assert_same_state(model, reference)
 
 
 class Gan(keras.Model):
-    """Its optimizers are in neither `variables` nor `optimizer`, and are built by the first step."""
+    """Its optimizers are in neither `variables` nor `optimizer`; the first step builds them."""
 
     def __init__(self):
         super().__init__()
         self.generator = mlp()
         self.critic = keras.Sequential([keras.Input((4,)), layers.Dense(1)])
-        self.optimizers = {"generator": keras.optimizers.Adam(0.01), "critic": keras.optimizers.RMSprop(0.01)}
+        self.optimizers = {
+            "generator": keras.optimizers.Adam(0.01),
+            "critic": keras.optimizers.RMSprop(0.01),
+        }
         self.gap = keras.metrics.Mean(name="gap")
         self.compile()
 
@@ -237,7 +262,9 @@ class Gan(keras.Model):
     def update(self, noise, real):
         for name, sign in (("critic", 1), ("generator", -1)):
             weights = getattr(self, name).trainable_weights
-            loss, gradients = self.gradients(lambda s=sign: s * self.critic_loss(noise, real), weights)
+            loss, gradients = self.gradients(
+                lambda s=sign: s * self.critic_loss(noise, real), weights
+            )
             self.optimizers[name].apply(gradients, weights)
         self.gap.update_state(loss)
         return {"gap": self.gap.result()}
@@ -272,7 +299,10 @@ def test_a_gan_with_two_optimizers_equals_its_steps_run_eagerly():
     assert_close(model.get_weights(), reference.get_weights())
     kd.distribute(model, kd.FullySharded())
     for name, optimizer in model.optimizers.items():
-        assert_close([v.numpy() for v in optimizer.variables], [v.numpy() for v in reference.optimizers[name].variables])
+        assert_close(
+            [v.numpy() for v in optimizer.variables],
+            [v.numpy() for v in reference.optimizers[name].variables],
+        )
     assert len(components(model.optimizers["generator"].variables[2])[0].ravel()) == 8 * 16 // 4
     assert_close(model.generator.predict(X, verbose=0), reference.generator(X))
 
@@ -303,7 +333,11 @@ def test_lora_adapters_follow_their_kernel_and_frozen_kernels_stay():
     assert query.lora_kernel_a.layout.axes == (None, "model", None)
     assert np.abs(query.lora_kernel_b.numpy()).min() > 0
     np.testing.assert_array_equal(model.weights[0].numpy(), frozen)
-    assert_close([w.numpy() for w in query.weights], [w.numpy() for w in reference.layers[1].query_dense.weights], 1e-4)
+    assert_close(
+        [w.numpy() for w in query.weights],
+        [w.numpy() for w in reference.layers[1].query_dense.weights],
+        1e-4,
+    )
 
 
 def test_freezing_a_layer_takes_effect():
@@ -344,7 +378,9 @@ def test_fully_sharded_stages_split_what_they_promise(stage):
     model, _ = assert_fits_alike(lambda: mlp("adam"), distribution, X[:8], Y[:8], batch_size=4)
 
     def share(variables):
-        return sum(components(v)[0].size for v in variables) / sum(np.prod(v.shape) for v in variables)
+        return sum(components(v)[0].size for v in variables) / sum(
+            np.prod(v.shape) for v in variables
+        )
 
     assert share(model.optimizer.variables[2:]) == 0.25
     assert share(model.weights) == (0.25 if stage == 3 else 1)

@@ -21,7 +21,9 @@ def test_annotations_win_over_rules_and_the_first_rule_wins():
         (("batch", None), "annotation kernel_layout of middle"),
         ((None, "model"), 'rule ".*kernel"'),
     ]
-    assert plan.layouts[model.weights[0]] == plan.layouts[model.weights[0].path] == kernels[0].layout
+    assert (
+        plan.layouts[model.weights[0]] == plan.layouts[model.weights[0].path] == kernels[0].layout
+    )
     assert not plan.layouts[model.weights[1]].is_split
     assert not isinstance(model.weights[0], kd.Variable)
 
@@ -104,17 +106,18 @@ def test_an_indivisible_dimension_names_the_variable_the_axis_and_a_way_out():
     model = keras.Sequential([keras.Input((4, 16)), layers.Conv1D(8, 1, name="conv")])
     with pytest.raises(kd.LayoutError) as error:
         kd.distribute(model, parallel({"conv/kernel": ("model", None, None)}))
-    assert 'conv/kernel (1, 16, 8): dimension 0 is not a multiple of mesh axis "model" (2)' in str(error.value)
+    assert 'conv/kernel (1, 16, 8): dimension 0 is not a multiple of mesh axis "model" (2)' in str(
+        error.value
+    )
     assert 'Split dimension 1 with (None, "model", None)' in str(error.value)
 
 
 def test_an_unbuilt_model_survives_a_refusal_and_keras_goes_on_working():
     def unbuilt():
-        model = keras.Sequential([layers.Dropout(0.1), layers.Dense(4), layers.Dense(3, name="odd")])
-        model.compile("sgd", "mse")
-        return model
+        return keras.Sequential([layers.Dropout(0.1), layers.Dense(4), layers.Dense(3, name="odd")])
 
     model, wrong = unbuilt(), parallel({"odd/kernel": (None, "model")})
+    model.compile("sgd", "mse")
     with pytest.raises(kd.LayoutError, match="odd/kernel"):
         model.fit(normal(4, 8), normal(4, 3), distribution=wrong)
     assert not any(isinstance(w, kd.Variable) for w in model.weights)

@@ -72,9 +72,10 @@ def test_exports_open_in_a_process_without_this_library(tmp_path):
         sys.modules["keras_dtensor"] = None
         import keras, numpy as np, tensorflow as tf
         ids = np.array({IDS.tolist()}, "int32")
+        saved = tf.saved_model.load({str(tmp_path / "saved_model")!r})
         outputs = [
             keras.saving.load_model({str(tmp_path / "model.keras")!r})(ids),
-            tf.saved_model.load({str(tmp_path / "saved_model")!r}).serve(ids),
+            saved.serve(ids),
         ]
         print(json.dumps(np.array(outputs).tolist()))
     """)

@@ -60,9 +60,6 @@ class Adapter:
             return blocks.from_shards(arrays.local_shards(value), dtype)
         return None
 
-    def settle(self, cells: Sequence[Cell]) -> None:
-        pass  # nothing to do: a jax.Array never changes
-
     def input_dtype(self, dtype: np.dtype) -> np.dtype:
         if dtype.kind in "OSU":
             raise ValueError(

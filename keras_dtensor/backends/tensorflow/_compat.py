@@ -71,8 +71,12 @@ def record_read(variable: tf.Variable, value: tf.Tensor) -> None:
     record.record_operation("ReadVariableOp", [value], [variable.handle], lambda grad: [grad])
 
 
-def function_graph(op: tf.Operation, name: str) -> Any:
-    """The graph of a function that `op` calls."""
+def function_graph(op: tf.Operation, attribute: str, name: str) -> Any:
+    """The graph of the function `name`, which `op` calls through `attribute`."""
+    # The traced graph, where the op still has it, knows the shapes inside its tensor lists.
+    kept = {"then_branch": "true", "else_branch": "false"}.get(attribute, attribute)
+    if (traced := getattr(op, f"_{kept}_graph", None)) is not None:
+        return traced
     graph = op.graph
     while (function := graph._get_function(name)) is None:
         graph = graph.outer_graph

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import warnings
+import weakref
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -70,7 +71,9 @@ class Adapter:
         return Cell(spec, layout, XlaStore, source, identity)
 
     def native(self, cell: Cell) -> Any:
-        return cell.store(VisibleStore).variable
+        variable = cell.store(VisibleStore).variable
+        variable.cell = weakref.ref(cell)
+        return variable
 
     def operand(self, cell: Cell) -> Any:
         if not tf.executing_eagerly():
@@ -97,13 +100,7 @@ class Adapter:
         value = tf.convert_to_tensor(value)
         if dtensor.is_dtensor(value):
             return blocks.from_shards(arrays.local_shards(value), dtype)
-        return blocks.from_array(np.asarray(value), dtype)
-
-    def settle(self, cells: Sequence[Cell]) -> None:
-        for cell in cells:
-            even = blocks.padded_shape(cell.shape, cell.layout) == cell.shape
-            if even and VisibleStore in cell.stores and not cell.retired:
-                self.native(cell)
+        return blocks.from_array(arrays.view(value), dtype)
 
     def input_dtype(self, dtype: np.dtype) -> np.dtype:
         return np.dtype(object) if dtype.kind in "SU" else dtype

@@ -22,6 +22,8 @@ def start(virtual_cpus: int | None) -> None:
     global _device_type
     # With its combiner on, DTensor can return a variable's old value after an assignment.
     os.environ["DTENSOR_ENABLE_COMBINE_ALL_REDUCES_OPTIMIZATION"] = "0"
+    # Its all-to-all puts values in the wrong places in some arrays; it then gathers and slices.
+    os.environ["DTENSOR_USE_ALL_TO_ALL_RELAYOUT"] = "0"
     _device_type = "CPU" if virtual_cpus else dtensor.preferred_device_type()
     if virtual_cpus and not _compat.has_started():
         cpu = tf.config.list_physical_devices("CPU")[0]
@@ -110,14 +112,19 @@ def local_shards(array: Any) -> list[Shard]:
     layout = Layout(axes, mesh)
     shape = tuple(n * parts for n, parts in zip(components[0].shape, layout.parts, strict=True))
     return [
-        Shard(where, functools.partial(np.asarray, component))
+        Shard(where, functools.partial(view, component))
         for where, component in zip(blocks.device_indices(shape, layout), components, strict=True)
     ]
 
 
+def view(tensor: tf.Tensor) -> np.ndarray:
+    """A plain tensor's values, without a copy where TensorFlow can give them so."""
+    return np.asarray(tensor if tensor.shape.rank else tensor.numpy())
+
+
 def to_numpy(array: Any) -> np.ndarray:
     if not dtensor.is_dtensor(array):
-        return np.array(array)
+        return np.array(array.numpy())
     shards = local_shards(array)
     shape = tuple(part.stop for part in shards[-1].where)
     return blocks.from_shards(shards, array.dtype.as_numpy_dtype)(blocks.whole(shape))

@@ -46,10 +46,15 @@ class DTensorProgram:
         def run(*inputs: Any) -> list[Any]:
             layouts = Propagation(batch.mesh, self.replicated)
             state = [self._load(layouts, store) for store in stores]
-            given = [layouts.relayout(x, _specs(to)) for x, to in zip(inputs, self._layouts, strict=True)]
+            given = [
+                layouts.relayout(x, _specs(to)) for x, to in zip(inputs, self._layouts, strict=True)
+            ]
             new, outputs = step.apply(functools.partial(DTensorReplay, layouts), state, given)
             stored = layouts.settle([_to_stored(x, to) for x, to in zip(new, stores, strict=False)])
-            stored = [layouts.relayout(x, _specs(to.unfolded)) for x, to in zip(stored, stores, strict=False)]
+            stored = [
+                layouts.relayout(x, _specs(to.unfolded))
+                for x, to in zip(stored, stores, strict=False)
+            ]
             outputs = [layouts.relayout(x, layouts.specs(x)) for x in layouts.settle(outputs)]
             # Nothing is assigned until everything is computed, so a failed step changes nothing.
             with tf.control_dependencies([*stored, *outputs]):
@@ -106,7 +111,9 @@ class DTensorProgram:
             except tf.errors.OpError as error:
                 failure = error
         if failure is not None:
-            raise EngineError(f"the dtensor engine can't run this step: {failure.message:.1500}") from failure
+            raise EngineError(
+                f"the dtensor engine can't run this step: {failure.message.split('<unknown>')[0]:.800}"
+            ) from None
         return DTensorResult([arrays.to_numpy(output) for output in outputs])
 
 

@@ -47,6 +47,9 @@ class Propagation:
         key = tensor.ref(), specs, tf.compat.v1.get_default_graph()
         if key not in self._relayouts:
             text = arrays.native_layout(Layout(specs, self._mesh))[0].to_string()
+            if tensor.op.type == "Placeholder":
+                tensor = tf.identity(tensor)  # DTensor crashes on a relayout of a loop's argument
+                self._done.add(tensor.op)
             result = self._relayouts[key] = _compat.mark(tensor, text)
             self._relayouts[result.ref(), *key[1:]] = result
             self._specs[result.ref()] = specs

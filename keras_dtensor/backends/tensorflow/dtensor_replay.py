@@ -16,6 +16,7 @@ from .dtensor_layouts import Propagation
 from .replay import Replay
 from .rules import FAULT
 
+_DYNAMIC = "its shape depends on the data. Multiply by a mask instead of selecting with one."
 _REWRITES: dict[str, Callable[..., Any]] = {}
 
 
@@ -47,11 +48,29 @@ class DTensorReplay(Replay):
             # DTensor crashes on a selection whose operands differ in rank.
             rank = max(x.shape.rank for x in inputs)
             inputs = [_with_rank(x, rank) for x in inputs]
+        if op.type == "Reshape" and not inputs[0].shape.is_fully_defined():
+            return [self._reshape_unknown(op, inputs[0])]
+        if (
+            op.type in ("Tile", "BroadcastTo", "Fill")
+            and tf.get_static_value(inputs[op.type != "Fill"]) is None
+        ):
+            raise self.refuse(op, _DYNAMIC)
         if op.type in _REWRITES and all(x.shape.is_fully_defined() for x in inputs):
             results = _REWRITES[op.type](op, *inputs)
             if results is not None:
                 return tf.nest.flatten(results)
         return super().copy(op, inputs)
+
+    def _reshape_unknown(self, op: tf.Operation, x: tf.Tensor) -> tf.Tensor:
+        """DTensor can't reshape what has an unknown size, but it can add and drop ones."""
+        before, after = x.shape.as_list(), op.outputs[0].shape.as_list()
+        if before.count(None) > 1 or [n for n in before if n != 1] != [n for n in after if n != 1]:
+            raise self.refuse(op, _DYNAMIC)
+        if 1 in before:
+            x = tf.squeeze(x, [d for d, n in enumerate(before) if n == 1])
+        for dimension in (d for d, n in enumerate(after) if n == 1):
+            x = tf.expand_dims(x, dimension)
+        return x
 
 
 def _rewrite(kinds: str) -> Callable[[Any], Any]:
@@ -89,7 +108,23 @@ def _shaped(op: tf.Operation, *inputs: Any) -> Any:
     sizes = sizes.ravel().tolist()
     if op.type == "Fill":
         return tf.fill(tf.constant(sizes, tf.int32), x)
-    return (tf.reshape if op.type == "Reshape" else tf.broadcast_to)(x, tf.constant(sizes, tf.int32))
+    return (tf.reshape if op.type == "Reshape" else tf.broadcast_to)(
+        x, tf.constant(sizes, tf.int32)
+    )
+
+
+@_rewrite("Sum")
+def _sum(op: tf.Operation, x: Any, axes: Any) -> Any:
+    return None if axes.shape.num_elements() else x
+
+
+@_rewrite("ScatterNd")
+def _scatter(op: tf.Operation, indices: Any, updates: Any, shape: Any) -> Any:
+    """As in `_shaped`, and the indices must have the shape's dtype."""
+    sizes = tf.get_static_value(shape)
+    if sizes is None:
+        return None
+    return tf.scatter_nd(tf.cast(indices, tf.int32), updates, tf.constant(sizes.tolist(), tf.int32))
 
 
 @_rewrite("BiasAdd")
@@ -132,7 +167,9 @@ def _l2_loss(op: tf.Operation, x: Any) -> Any:
 @_rewrite("Pack")
 def _pack(op: tf.Operation, *parts: Any) -> Any:
     axis = op.get_attr("axis")
-    return tf.concat([tf.expand_dims(x, axis) for x in parts], axis) if parts[0].shape.rank else None
+    return (
+        tf.concat([tf.expand_dims(x, axis) for x in parts], axis) if parts[0].shape.rank else None
+    )
 
 
 @_rewrite("Unpack")
@@ -171,7 +208,9 @@ def _einsum(op: tf.Operation, *inputs: Any) -> Any:
     return tf.raw_ops.Einsum(inputs=inputs, equation=equation.replace("...", "".join(spare[:most])))
 
 
-def _window(op: tf.Operation, shape: Sequence[int], *bounds: Any) -> tuple[list[int], list[int]] | None:
+def _window(
+    op: tf.Operation, shape: Sequence[int], *bounds: Any
+) -> tuple[list[int], list[int]] | None:
     """The corner and size of a strided slice, if it is constant and has no stride."""
     values = [tf.get_static_value(bound) for bound in bounds]
     if any(value is None for value in values):
@@ -191,7 +230,9 @@ def _window(op: tf.Operation, shape: Sequence[int], *bounds: Any) -> tuple[list[
         elif flagged("shrink_axis", i):
             slices.append(slice(begin, begin + 1 or None))
         else:
-            slices.append(slice(None if flagged("begin", i) else begin, None if flagged("end", i) else end))
+            slices.append(
+                slice(None if flagged("begin", i) else begin, None if flagged("end", i) else end)
+            )
     at = slices.index(...) if ... in slices else len(slices)
     given = [part for part in slices if part is not ...]
     given[at:at] = [slice(None)] * (len(shape) - len(given))
@@ -213,17 +254,22 @@ def _strided_slice_grad(op: tf.Operation, shape: Any, *inputs: Any) -> Any:
     window = None if sizes is None else _window(op, sizes.tolist(), *inputs[:3])
     if window is None or not len(sizes):
         return None
-    margins = [(start, int(n) - start - size) for start, size, n in zip(*window, sizes, strict=True)]
+    margins = [
+        (start, int(n) - start - size) for start, size, n in zip(*window, sizes, strict=True)
+    ]
     return tf.pad(tf.reshape(inputs[3], window[1]), margins)
 
 
-@_rewrite("Conv2DBackpropInput Conv2DBackpropFilter Conv3D Conv3DBackpropInputV2 Conv3DBackpropFilterV2")
+@_rewrite(
+    "Conv2DBackpropInput Conv2DBackpropFilter Conv3D Conv3DBackpropInputV2 Conv3DBackpropFilterV2"
+)
 def _grouped(op: tf.Operation, *inputs: Any) -> Any:
     """One convolution per group: the CPU has these kernels only under XLA."""
     # The shapes of the image, the kernel and, for a gradient, the output. One may be a constant.
     sized = 0 if "Input" in op.type else 1 if "Filter" in op.type else None
     shapes = [
-        tf.get_static_value(x) if position == sized else x.shape for position, x in enumerate(inputs)
+        tf.get_static_value(x) if position == sized else x.shape
+        for position, x in enumerate(inputs)
     ]
     if any(shape is None for shape in shapes) or not op.get_attr("data_format").endswith(b"C"):
         return None

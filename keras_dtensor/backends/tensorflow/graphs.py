@@ -13,7 +13,20 @@ from .tracer import HOST
 CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 BRANCHES = ("If", "StatelessIf", "Case", "StatelessCase")
 LOOPS = ("While", "StatelessWhile")
-PASS_THROUGH = ("Identity", "IdentityN", "StopGradient", "PreventGradient", "Snapshot", "EnsureShape")
+PASS_THROUGH = (
+    "Identity",
+    "IdentityN",
+    "StopGradient",
+    "PreventGradient",
+    "Snapshot",
+    "EnsureShape",
+)
+_FUNCTIONS = {
+    **dict.fromkeys(CALLS, ("f",)),
+    "If": ("else_branch", "then_branch"),
+    "Case": ("branches",),
+    "While": ("cond", "body"),
+}
 # Stateful, but of no effect unless their result is used.
 _READS = (
     "ReadVariableOp",
@@ -25,6 +38,7 @@ _READS = (
     "LookupTableFindV2",
     "LookupTableSizeV2",
 )
+_ROW_DIVISION = {"Placeholder", "Const", "Identity", "Cast", "GatherV2", "RealDiv", "OptionalNone"}
 
 
 class Graphs:
@@ -35,20 +49,14 @@ class Graphs:
 
     def called(self, op: tf.Operation) -> list[Any]:
         """A call's function, a condition's branches in index order, or a loop's test and body."""
-        if op.type in CALLS:
-            names = [op.get_attr("f")]
-        elif op.type.endswith("If"):
-            names = [op.get_attr("else_branch"), op.get_attr("then_branch")]
-        elif op.type in BRANCHES:
-            names = op.get_attr("branches")
-        elif op.type in LOOPS:
-            names = [op.get_attr("cond"), op.get_attr("body")]
-        else:
-            return []
-        for name in names:
-            if name.name not in self._functions:
-                self._functions[name.name] = _compat.function_graph(op, name.name)
-        return [self._functions[name.name] for name in names]
+        found = []
+        for attribute in _FUNCTIONS.get(op.type.removeprefix("Stateless"), ()):
+            for function in tf.nest.flatten(op.get_attr(attribute)):
+                if function.name not in self._functions:
+                    graph = _compat.function_graph(op, attribute, function.name)
+                    self._functions[function.name] = graph
+                found.append(self._functions[function.name])
+        return found
 
     def all_ops(self, graph: Any) -> Iterator[tf.Operation]:
         for op in graph.get_operations():
@@ -108,6 +116,17 @@ class Graphs:
 def is_random(op: tf.Operation) -> bool:
     """Whether `op` draws from TensorFlow's global stream."""
     return op.type in ("Multinomial", "TruncatedNormal") or op.type.startswith("Random")
+
+
+def is_sparse_guard(op: tf.Operation, branches: Sequence[Any]) -> bool:
+    """Whether this is Keras's test for 0/0 when it divides a gradient's rows by a whole array.
+
+    The branch that would spread the NaNs has shapes that depend on the data.
+    """
+    if not op.type.endswith("If") or op.inputs[0].op.type not in ("Any", "Squeeze"):
+        return False
+    kinds = [{inner.type for inner in branch.get_operations()} for branch in branches]
+    return kinds[0] <= _ROW_DIVISION and {"Where", "ScatterNd", "RealDiv"} <= kinds[1]
 
 
 def is_host_mark(op: tf.Operation) -> bool:

@@ -28,7 +28,9 @@ class GraphStep:
         self._graphs = Graphs()
         traced = self._traced = tracer.trace(function, batch, for_xla)
         self._captured = [
-            known(arrays.to_numpy(x), x.dtype) if isinstance(x, tf.Tensor) and x.dtype != tf.resource else Handle(id(x))
+            known(arrays.to_numpy(x), x.dtype)
+            if isinstance(x, tf.Tensor) and x.dtype != tf.resource
+            else Handle(id(x))
             for x in traced.captured
         ]
         graph = traced.graph
@@ -54,7 +56,7 @@ class GraphStep:
         self._draws = any(map(graphs.is_random, self._graphs.all_ops(graph)))
         wanted = [i for i, tensor in enumerate(traced.on_host) if tensor.name in used]
         self._host_names = [traced.on_host[i].name for i in wanted]
-        self._host = tracer.host_function(function, batch, wanted) if wanted else lambda _: []
+        self._host = tracer.host_function(function, batch, wanted) if wanted else None
         self.faults: list[str] = []
 
     @property
@@ -63,7 +65,7 @@ class GraphStep:
         return bool(self._foreign) or self._draws
 
     def batch_arrays(self, batch: Sequence[np.ndarray]) -> list[np.ndarray]:
-        return [*(batch[i] for i in self._fed), *self._host(batch)]
+        return [*(batch[i] for i in self._fed), *(self._host(batch) if self._host else ())]
 
     def live_arrays(self, draw: bool = True) -> list[np.ndarray]:
         values = [arrays.to_numpy(variable.read_value()) for variable in self._foreign]
@@ -81,7 +83,9 @@ class GraphStep:
         from_host = {name: next(supply) for name in self._host_names}
         old = dict(zip(map(id, [*self.written, *self.read]), values, strict=True))
         old |= {id(variable): next(supply) for variable in self._foreign}
-        replay = make(self._graphs, old | ({STREAM: next(supply)} if self._draws else {}), from_host)
+        replay = make(
+            self._graphs, old | ({STREAM: next(supply)} if self._draws else {}), from_host
+        )
 
         given = [fed.get(position) for position in range(self._count)]
         outputs = [lift(x) for x in replay.run(self._traced.graph, given + self._captured)]
@@ -100,7 +104,9 @@ class GraphResult:
         self._result, self._faults = result, step.faults
         self._end = -(len(step.foreign_written) + bool(step.faults)) or None
         if step.foreign_written:
-            for variable, value in zip(step.foreign_written, result.lazy()[self._end :], strict=False):
+            for variable, value in zip(
+                step.foreign_written, result.lazy()[self._end :], strict=False
+            ):
                 variable.assign(np.asarray(value))
 
     def check(self) -> None:

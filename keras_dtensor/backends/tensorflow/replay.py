@@ -85,7 +85,9 @@ class Replay:
             given = [values[tensor.name] for tensor in graphs.arguments(op)]
             results = self._apply(op, given, [tensor.name in used for tensor in op.outputs])
             values.update(zip((tensor.name for tensor in op.outputs), results, strict=True))
-        return [values[t.name] if want else None for t, want in zip(graph.outputs, wanted, strict=True)]
+        return [
+            values[t.name] if want else None for t, want in zip(graph.outputs, wanted, strict=True)
+        ]
 
     def _apply(self, op: tf.Operation, inputs: list[Any], wanted: list[bool]) -> Sequence[Any]:
         if op.type in graphs.PASS_THROUGH:
@@ -145,6 +147,12 @@ class Replay:
         if (known := constant(selector)) is not None:
             index = int(known) if 0 <= int(known) < len(branches) else -1
             return self.run(branches[index], inputs, wanted)
+        if graphs.is_sparse_guard(op, branches):
+            self.require(
+                tf.logical_not(selector),
+                f"an optimizer divided an embedding's gradient by zero or NaN in {op.name}.",
+            )
+            return self.run(branches[0], inputs, wanted)
         keys, before = self._changed(branches, inputs), dict(self.state)
         like = self.carried([before[key] for key in keys])
 
@@ -190,7 +198,10 @@ class Replay:
             return self.carried([lift(self.run(test, enter(carry))[0])])[0]
 
         def step(*carry: Any) -> list[Any]:
-            results = self.carried(carry_of(self.run(body, enter(carry), wanted)), start)
+            values = self.run(body, enter(carry), wanted)
+            # TensorFlow's compiler fails on a constant that passes unchanged through two loops.
+            self.state[FAULT] = tf.maximum(self.state[FAULT], 0)
+            results = self.carried(carry_of(values), start)
             for result, shape in zip(results, shapes, strict=True):
                 result.set_shape(shape)
             return results
@@ -205,7 +216,7 @@ def _source(tensor: tf.Tensor) -> tf.Tensor:
 
 
 def lift(value: Any) -> Any:
-    """A folded constant as a tensor of the current graph, which would otherwise take it as an input."""
+    """A folded constant as an op of the current graph, which would otherwise take it as input."""
     return tf.constant(value.numpy(), value.dtype) if hasattr(value, "numpy") else value
 
 

@@ -49,7 +49,7 @@ def _shape(replay: Replay, op: tf.Operation, *inputs: Any) -> Any:
         inputs = (replay.state[inputs[0].key],)
     if not all(x.shape.is_fully_defined() for x in inputs):
         return replay.copy(op, inputs)
-    measure = {"Size": np.prod, "Rank": len}.get(op.type, list)
+    measure: Any = {"Size": np.prod, "Rank": len}.get(op.type, list)
     return [known(measure(x.shape.as_list()), op.outputs[0].dtype) for x in inputs]
 
 
@@ -80,9 +80,13 @@ def _assign(replay: Replay, op: tf.Operation, handle: Any, value: Any) -> Any:
 def _scatter(replay: Replay, op: tf.Operation, handle: Any, rows: Any, updates: Any) -> Any:
     old = replay.state[handle.key]
     rows = _in_range(replay, op, rows, old.shape[0])
-    updates = tf.broadcast_to(updates, [*rows.shape, *old.shape[1:]]) if not updates.shape else updates
+    updates = (
+        tf.broadcast_to(updates, [*rows.shape, *old.shape[1:]]) if not updates.shape else updates
+    )
     scatter = getattr(tf.raw_ops, op.type.replace("Resource", "Tensor"))
-    replay.state[handle.key] = scatter(tensor=old, indices=tf.expand_dims(rows, -1), updates=updates)
+    replay.state[handle.key] = scatter(
+        tensor=old, indices=tf.expand_dims(rows, -1), updates=updates
+    )
     return []
 
 
@@ -151,8 +155,8 @@ def _cross_entropy(replay: Replay, op: tf.Operation, logits: Any, labels: Any) -
 
 @_rule("Assert")
 def _assert(replay: Replay, op: tf.Operation, holds: Any) -> Any:
-    texts = [tf.get_static_value(x) for x in op.inputs[1:] if x.dtype == tf.string]
-    detail = " ".join(text.decode(errors="replace") for text in texts if isinstance(text, bytes))
+    texts = [x.op.get_attr("value").string_val for x in op.inputs[1:] if x.op.type == "Const"]
+    detail = " ".join(text.decode(errors="replace") for part in texts for text in part)
     replay.require(holds, f"an assertion failed in {op.name}. {detail}".strip())
     return []
 
@@ -211,7 +215,9 @@ def _integers(replay: Replay, op: tf.Operation, shape: Any, *inputs: Any) -> Any
 
 
 @_rule("Multinomial", "StatelessMultinomial")
-def _categorical(replay: Replay, op: tf.Operation, logits: Any, count: Any, seed: Any = None) -> Any:
+def _categorical(
+    replay: Replay, op: tf.Operation, logits: Any, count: Any, seed: Any = None
+) -> Any:
     seed = _next_seed(replay) if seed is None else seed
     (samples,) = _static_shape(replay, op, count)
     noise = streams.gumbel(seed, [logits.shape[0], samples, logits.shape[1]])

@@ -34,7 +34,7 @@ _SIGNATURES: dict[str, Callable[[tf.Operation], Signature | None]] = {}
 
 
 def signature(op: tf.Operation) -> Signature | None:
-    tensors = (*op.inputs, *op.outputs)
+    tensors = [x for x in (*op.inputs, *op.outputs) if x.op.type != "Const"]
     if not all(t.shape.is_fully_defined() and t.shape.num_elements() for t in tensors):
         return None
     if op.type in ELEMENTWISE:
@@ -87,7 +87,9 @@ def _reduction(op: tf.Operation) -> Signature | None:
 def _matmul(op: tf.Operation) -> Signature:
     flags = ("transpose_a", "transpose_b") if op.type == "MatMul" else ("adj_x", "adj_y")
     inputs, outputs = _broadcast(op, 2)
-    pairs = [pair[:: -1 if op.get_attr(f) else 1] for pair, f in zip(("mk", "kn"), flags, strict=True)]
+    pairs = [
+        pair[:: -1 if op.get_attr(f) else 1] for pair, f in zip(("mk", "kn"), flags, strict=True)
+    ]
     return [[*x[:-2], *p] for x, p in zip(inputs, pairs, strict=True)], [[*outputs[0][:-2], *"mn"]]
 
 
@@ -108,7 +110,9 @@ def _reshape(op: tf.Operation) -> Signature:
         return [math.prod(shape[:d]) if size > 1 else None for d, size in enumerate(shape)]
 
     before, after = labels(op.inputs[0].shape.as_list()), labels(op.outputs[0].shape.as_list())
-    return [[x if x in after else None for x in before]], [[x if x in before else None for x in after]]
+    return [[x if x in after else None for x in before]], [
+        [x if x in before else None for x in after]
+    ]
 
 
 @_for("Transpose")

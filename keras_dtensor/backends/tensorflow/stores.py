@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +17,7 @@ from ...sharding.layout import Shape, names_in
 from ..cell import Cell
 from ..protocols import Spec
 from . import _compat
-from .arrays import cut, from_shards, native_layout, packed, to_numpy
+from .arrays import cut, from_shards, native_layout, packed, to_numpy, view
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,15 @@ class MeshVariable(dtensor.DVariable):
 
     spec: Spec
     split: Layout
+    cell: weakref.ref[Cell] | None = None
+
+    @property
+    def handle(self) -> Any:
+        """Every use begins here, so a value that is lent out comes back first."""
+        cell = None if self.cell is None else self.cell()
+        if cell is not None:
+            cell.store(VisibleStore)
+        return super().handle
 
     def numpy(self) -> np.ndarray:
         return to_numpy(self.read_value())
@@ -82,7 +92,9 @@ class VisibleStore:
         with tf.init_scope():
             value = self._pack(source)
             if self.variable is None:
-                made = MeshVariable(value, name=self.identity.name, trainable=self.identity.trainable)
+                made = MeshVariable(
+                    value, name=self.identity.name, trainable=self.identity.trainable
+                )
                 made.spec, made.split = self.spec, self.layout
                 self.variable = self.identity.give(made)
                 self._handles = dtensor.unpack(made.handle)
@@ -107,7 +119,7 @@ class VisibleStore:
     def release(self) -> None:
         with tf.init_scope():
             for handle in self._handles:
-                tf.raw_ops.DestroyResourceOp(resource=handle)
+                tf.raw_ops.AssignVariableOp(resource=handle, value=np.empty(0, self.spec.dtype))
 
 
 class WorkingStore(VisibleStore):
@@ -136,7 +148,7 @@ class WorkingStore(VisibleStore):
 
 
 def _as_block(component: tf.Tensor, shape: Shape) -> np.ndarray:
-    return np.asarray(component).reshape(shape)
+    return view(component).reshape(shape)
 
 
 def working_kind(shape: Shape, layout: Layout) -> type[VisibleStore]:

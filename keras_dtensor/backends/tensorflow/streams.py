@@ -42,7 +42,11 @@ def _bits(seed: tf.Tensor, shape: Sequence[int], salt: int = 0) -> tf.Tensor:
     for dimension in range(len(shape) - 1):
         row = row * _word(shape[dimension]) + along(dimension)
     column = along(len(shape) - 1) if shape else _word(0)
-    return _mix(tf.bitwise.bitwise_xor(_mix(_mix(row + key) + other), _mix(_mix(column + other) * _word(3) + key)))
+    return _mix(
+        tf.bitwise.bitwise_xor(
+            _mix(_mix(row + key) + other), _mix(_mix(column + other) * _word(3) + key)
+        )
+    )
 
 
 def _unit(seed: tf.Tensor, shape: Sequence[int], bits: int = _BITS) -> tf.Tensor:
@@ -98,6 +102,8 @@ def gamma(seed: tf.Tensor, shape: Sequence[int], alpha: tf.Tensor) -> tf.Tensor:
         x = normal(seed + next(offsets), shape, tf.float32)
         v = tf.maximum(1 + x * tf.math.rsqrt(9 * d), 1e-10) ** 3
         bound = x * x / 2 + d - d * v + d * tf.math.log(v)
-        sample = tf.where(tf.math.log(_open_unit(seed + next(offsets), shape)) < bound, d * v, sample)
+        sample = tf.where(
+            tf.math.log(_open_unit(seed + next(offsets), shape)) < bound, d * v, sample
+        )
     boost = _open_unit(seed + next(offsets), shape) ** (1 / alpha)
     return tf.cast(tf.where(alpha < 1, sample * boost, sample), dtype)

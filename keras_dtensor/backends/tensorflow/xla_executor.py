@@ -27,7 +27,8 @@ class XlaReplay(Replay):
 
 def compile_step(step: GraphStep, batch: Batch) -> XlaProgram:
     cells, written = [*step.written, *step.read], len(step.written)
-    specs = [tf.TensorSpec(x.shape, x.dtype) for x in (*cells, *batch.specs)]
+    specs = [tf.TensorSpec(cell.shape, cell.dtype) for cell in cells]
+    specs += [tf.TensorSpec(*spec) for spec in batch.specs]
 
     @tf.function(jit_compile=True, autograph=False)
     def pure(*values: Any) -> list[Any]:

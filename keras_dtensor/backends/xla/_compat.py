@@ -62,7 +62,7 @@ def constrain_operand(operation: Any, position: int, sharding: str) -> Any:
 
 
 def bypass(operation: Any) -> None:
-    """Remove a one-in, one-out operation."""
+    """Replace an operation by its first operand."""
     operation.result.replace_all_uses_with(operation.operands[0])
     operation.erase()
 
@@ -98,6 +98,10 @@ def scattered_dimensions(scatter: Any) -> list[tuple[int, list[int]]]:
     ]
     updates = [(p, [pair[1] for pair in pairs]) for p in range(indices + 1, len(scatter.operands))]
     return [(indices, [pair[0] for pair in pairs]), *updates]
+
+
+def has_static_result(operation: Any) -> bool:
+    return operation.result.type.has_static_shape
 
 
 def operand_shape(operation: Any, position: int) -> tuple[int, ...]:

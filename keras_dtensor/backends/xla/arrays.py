@@ -77,7 +77,9 @@ def from_shards(shape: Shape, layout: Layout, source: Source) -> jax.Array:
 def local_shards(array: jax.Array) -> list[Shard]:
     return [
         Shard(
-            tuple(slice(*part.indices(n)[:2]) for part, n in zip(s.index, array.shape, strict=True)),
+            tuple(
+                slice(*part.indices(n)[:2]) for part, n in zip(s.index, array.shape, strict=True)
+            ),
             functools.partial(_to_host, s.data),
         )
         for s in array.addressable_shards

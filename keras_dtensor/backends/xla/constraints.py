@@ -23,10 +23,12 @@ def apply(lowered: Any, batch: Batch) -> None:
         elif operation.name == "stablehlo.scatter":
             _guard_scatter(operation, batch)
         elif operation.name == "stablehlo.set_dimension_size":
-            raise EngineError(
-                "the xla engine can't run a step in which a shape depends on the data, as it "
-                "does after tf.boolean_mask or tf.unique. Multiply by the mask instead."
-            )
+            if not _compat.has_static_result(operation):
+                raise EngineError(
+                    "the xla engine can't run a step in which a shape depends on the data, as it "
+                    "does after tf.boolean_mask or tf.unique. Multiply by the mask instead."
+                )
+            _compat.bypass(operation)
         else:
             target, axes = _compat.custom_call(operation)
             if target == PIN_TARGET:

@@ -59,7 +59,10 @@ class XlaProgram:
             cells = zip([*written, *read], self.cells, strict=True)
             new, outputs = step.apply(
                 [_trim(x, cell.shape, cell.layout) for x, cell in cells],
-                [_trim(x, s.shape, to) for x, s, to in zip(inputs, batch.specs, layouts, strict=True)],
+                [
+                    _trim(x, s.shape, to)
+                    for x, s, to in zip(inputs, batch.specs, layouts, strict=True)
+                ],
             )
             return [_pad(jnp, x, old.shape) for x, old in zip(new, written, strict=True)], outputs
 

@@ -58,6 +58,7 @@ def strip(layer: keras.Layer) -> None:
     stock = vars(type(layer)).get("stock_class")
     if stock is not None:
         layer.__class__ = stock
+        _compat.forget_arguments(layer, "layout")
 
 
 def find(layers: Sequence[keras.Layer], weight: str) -> tuple[Axes, str] | None:

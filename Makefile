@@ -1,0 +1,49 @@
+PYTHON ?= python3
+VENV ?= .venv
+KERAS_BACKEND ?= jax
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+ENGINES := tf-dtensor tf-xla jax
+PYTEST := $(BIN)/python -m pytest --quiet
+# One process per engine, since Keras fixes its backend at import.
+EACH = $(MAKE) --no-print-directory --keep-going --jobs=3 --output-sync $(ENGINES:%=pytest-%)
+
+.PHONY: demo test test-newest-keras test-slow sweep lint benchmarks
+
+demo: $(VENV)/.$(KERAS_BACKEND)
+	KERAS_BACKEND=$(KERAS_BACKEND) $(BIN)/python examples/demo.py
+
+test: $(VENV)/.dev
+	$(EACH)
+
+# KerasHub holds the environment at Keras 3.15, so 3.16 is put in front of it.
+test-newest-keras: $(VENV)/.dev
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(VENV)/newest keras==3.16.0
+	PYTHONPATH=$(VENV)/newest $(EACH) ARGS="tests/test_compat.py tests/training/test_fit.py"
+
+test-slow: $(VENV)/.dev
+	$(EACH) ARGS="-m slow --timeout 3000"
+
+sweep: $(VENV)/.dev
+	$(EACH) ARGS="-m sweep"
+
+pytest-%: $(VENV)/.dev
+	$(PYTEST) --engine $* $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+benchmarks: $(VENV)/.dev
+	$(BIN)/python benchmarks/fit_speed.py
+	$(BIN)/python benchmarks/memory.py
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+# A stamp for each extra that has been installed.
+$(VENV)/.jax $(VENV)/.tensorflow $(VENV)/.dev: $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) --editable '.[$*]'
+	touch $@

@@ -1,0 +1,48 @@
+"""What the benchmarks share: a fresh process per measurement, and proof of real sharding."""
+
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+
+DEVICES = 4
+ENGINES = {
+    "jax": ("jax", "xla"),
+    "tf-xla": ("tensorflow", "xla"),
+    "tf-dtensor": ("tensorflow", "dtensor"),
+}
+
+
+def in_own_process(script, engine, *arguments):
+    """Run `script --worker ...` and return the JSON on its last line."""
+    backend, name = ENGINES[engine]
+    environment = {"KERAS_BACKEND": backend, "KERAS_DTENSOR_ENGINE": name}
+    done = subprocess.run(
+        [sys.executable, script, "--worker", *map(str, arguments)],
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    if done.returncode:
+        sys.exit(done.stderr[-3000:])
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def device_parts(variable):
+    """What each device holds of a variable, as the framework reports it."""
+    value = variable.value
+    if hasattr(value, "addressable_shards"):
+        return [np.asarray(shard.data) for shard in value.addressable_shards]
+    if hasattr(value, "values"):  # MirroredStrategy
+        return [part.numpy() for part in value.values]
+    from tensorflow.experimental import dtensor
+
+    return [np.asarray(part) for part in dtensor.unpack(value.read_value())]
+
+
+def require(holds, message):
+    if not holds:
+        sys.exit(f"invalid measurement: {message}")

@@ -1,0 +1,133 @@
+"""Steps per second through `fit`, data parallel on four virtual CPUs, beside the stock tools.
+
+The contenders take turns, each in a fresh process. Virtual devices share the same cores, so this
+shows overhead, not scaling.
+"""
+
+import argparse
+import contextlib
+import json
+import statistics
+import time
+
+import numpy as np
+from common import DEVICES, device_parts, in_own_process, require
+
+# The engine, and whether this is its stock peer.
+CONTENDERS = {
+    "keras.distribution": ("jax", True),
+    "jax": ("jax", False),
+    "MirroredStrategy": ("tf-xla", True),
+    "tf-xla": ("tf-xla", False),
+    "tf-dtensor": ("tf-dtensor", False),
+}
+PEERS = {
+    "jax": "keras.distribution",
+    "tf-xla": "MirroredStrategy",
+    "tf-dtensor": "MirroredStrategy",
+}
+# Rows per batch, and steps per epoch.
+SIZES = {"mlp": (256, 100), "transformer": (32, 20)}
+TIMED_EPOCHS = 3
+
+
+def build(name, rows):
+    import keras
+    from keras import layers
+
+    random = np.random.default_rng(0)
+    if name == "mlp":
+        inputs = x = keras.Input((256,))
+        for _ in range(3):
+            x = layers.Dense(512, "relu")(x)
+        data = random.normal(size=(rows, 256)).astype("float32"), random.integers(0, 10, rows)
+        return keras.Model(inputs, layers.Dense(10)(x)), data
+    inputs = keras.Input((64,), dtype="int32")
+    x = layers.Embedding(1000, 128)(inputs)
+    for _ in range(2):
+        normed = layers.LayerNormalization()(x)
+        x += layers.MultiHeadAttention(4, 32)(normed, normed, use_causal_mask=True)
+        x += layers.Dense(128)(layers.Dense(512, "gelu")(layers.LayerNormalization()(x)))
+    data = tuple(random.integers(0, 1000, (2, rows, 64), "int32"))
+    return keras.Model(inputs, layers.Dense(1000)(x)), data
+
+
+def stock_scope(keras):
+    if keras.backend.backend() == "jax":
+        import jax
+
+        jax.config.update("jax_num_cpu_devices", DEVICES)
+        return keras.distribution.DataParallel().scope()
+    import tensorflow as tf
+
+    cpu = tf.config.list_physical_devices("CPU")[0]
+    tf.config.set_logical_device_configuration(
+        cpu, [tf.config.LogicalDeviceConfiguration()] * DEVICES
+    )
+    return tf.distribute.MirroredStrategy(tf.config.list_logical_devices("CPU")).scope()
+
+
+def measure(name, stock):
+    import keras
+
+    scope, more = contextlib.nullcontext(), {}
+    if stock:
+        scope = stock_scope(keras)
+    else:
+        import keras_dtensor as kd
+
+        kd.initialize(virtual_cpus=DEVICES)
+        more = {"distribution": kd.DataParallel()}
+    keras.utils.set_random_seed(0)
+    batch, steps = SIZES[name]
+    ends = []
+    clock = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: ends.append(time.perf_counter()))
+    with scope:
+        model, data = build(name, batch * steps)
+        model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+        # The first epoch compiles, and is not timed.
+        losses = model.fit(*data, batch, 1 + TIMED_EPOCHS, 0, [clock], shuffle=False, **more)
+    for weight in model.weights:
+        parts = device_parts(weight)
+        require(len(parts) == DEVICES, f"{weight.path} is not on every device")
+        require(all(np.array_equal(part, parts[0]) for part in parts), "replicas differ")
+    if not stock:
+        require(kd.plan(model).batch_axes == ("batch",), "the batch is not split")
+        require(not any("batch" in note for note in kd.plan(model).replicated), "replicated batch")
+    return {"speed": TIMED_EPOCHS * steps / (ends[-1] - ends[0]), "loss": losses.history["loss"][0]}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--models", nargs="+", choices=SIZES, default=list(SIZES))
+    parser.add_argument("--engines", nargs="+", choices=PEERS, default=list(PEERS))
+    parser.add_argument("--worker", nargs=2, help=argparse.SUPPRESS)
+    given = parser.parse_args()
+    if given.worker:
+        print(json.dumps(measure(given.worker[0], CONTENDERS[given.worker[1]][1])))
+        return
+    wanted = {*given.engines, *(PEERS[engine] for engine in given.engines)}
+    print(
+        "| Model | Engine | Steps/s | Peer | Peer's steps/s | Ratio (range) |\n" + "|---" * 6 + "|"
+    )
+    for name in given.models:
+        runs = {contender: [] for contender in CONTENDERS if contender in wanted}
+        for _ in range(given.rounds):
+            for contender, results in runs.items():
+                results.append(in_own_process(__file__, CONTENDERS[contender][0], name, contender))
+        for engine in given.engines:
+            ours, theirs = ([run["speed"] for run in runs[c]] for c in (engine, PEERS[engine]))
+            losses = runs[engine][0]["loss"], runs[PEERS[engine]][0]["loss"]
+            require(np.isclose(*losses, rtol=1e-2), f"{engine} and its peer differ: {losses}")
+            ratios = np.divide(ours, theirs)
+            print(
+                f"| {name} | {engine} | {statistics.median(ours):.1f} | {PEERS[engine]} "
+                f"| {statistics.median(theirs):.1f} "
+                f"| {np.median(ratios):.2f} ({ratios.min():.2f} to {ratios.max():.2f}) |",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()

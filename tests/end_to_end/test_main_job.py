@@ -1,0 +1,73 @@
+"""The examples as users run them, also from fresh installs (`make test-slow`)."""
+
+import os
+import pathlib
+import re
+import subprocess
+import sys
+
+import pytest
+
+from ..support import run_python
+
+pytestmark = pytest.mark.slow
+
+ROOT = pathlib.Path(__file__).parents[2]
+
+
+def run(*command, cwd):
+    environment = {name: value for name, value in os.environ.items() if name != "XLA_FLAGS"}
+    done = subprocess.run(
+        command, cwd=cwd, env=environment, capture_output=True, text=True, check=False
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done.stdout
+
+
+@pytest.mark.parametrize("lora", ["0", "4"])
+def test_distilgpt2_is_fine_tuned_and_opens_in_stock_keras(lora, tmp_path):
+    script = ROOT / "examples" / "finetune_gpt2.py"
+    printed = run(
+        sys.executable, script, "--lora", lora, "--steps", "4", "--length", "32", cwd=tmp_path
+    )
+    assert re.search(r'embeddings +\(50257, 768\) +\("model", None\)', printed)
+    before, after = re.search(r"Held-out loss: (\S+) -> (\S+)", printed).groups()
+    assert float(after) < float(before)
+    stock = run_python(f"""
+        import sys
+        sys.modules["keras_dtensor"] = None
+        import keras, keras_hub
+        model = keras.saving.load_model({str(tmp_path / "finetuned" / "distilgpt2.keras")!r})
+        model.compile(sampler="greedy")
+        print("Generated:", repr(model.generate("The Rays of Light", max_length=24)))
+    """)
+    assert stock.splitlines()[-1] in printed.splitlines()
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_demo_runs_from_a_fresh_install_with_only_what_its_engine_needs(
+    source, engine, tmp_path
+):
+    extras = {"jax": "jax", "tf-dtensor": "tensorflow", "tf-xla": "tensorflow,jax"}[engine]
+    url = f"git+{ROOT.as_uri()}"
+    if source == "wheel":
+        run("git", "clone", "--quiet", ROOT, "clone", cwd=tmp_path)
+        run(sys.executable, "-m", "build", "--outdir", "dist", "clone", cwd=tmp_path)
+        url = next(tmp_path.glob("dist/*.whl")).as_uri()
+    run(sys.executable, "-m", "venv", "env", cwd=tmp_path)
+    python = tmp_path / "env" / "bin" / "python"
+    run(
+        python,
+        "-m",
+        "pip",
+        "install",
+        "--no-compile",
+        f"keras-dtensor[{extras}] @ {url}",
+        cwd=tmp_path,
+    )
+    installed = {path.name for path in tmp_path.glob("env/lib/*/site-packages/*")}
+    assert installed & {"jax", "tensorflow", "layers"} == set(extras.split(","))
+    printed = run(python, ROOT / "examples" / "demo.py", "--epochs", "2", cwd=tmp_path)
+    assert "Mesh({'batch': 2, 'model': 2})" in printed
+    first, second = map(float, re.search(r"Loss by epoch: (.*)", printed)[1].split())
+    assert second < first - 0.2

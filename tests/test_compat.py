@@ -1,0 +1,292 @@
+"""Contracts for the private APIs in the `_compat` modules. CI runs them on Keras 3.15 and 3.16."""
+
+import inspect
+
+import keras
+import numpy as np
+import pytest
+from keras import layers
+
+from keras_dtensor import _compat
+from keras_dtensor.training import loops
+
+from .support import assert_close, mlp, normal
+
+tensorflow_only = pytest.mark.engines("tf-dtensor")
+jax_only = pytest.mark.engines("jax")
+
+
+@pytest.mark.parametrize(
+    "name", ["fit", "evaluate", "predict", "train_on_batch", "test_on_batch", "predict_on_batch"]
+)
+def test_our_loops_take_what_the_stock_ones_take(name):
+    def parameters(function):
+        return [(p.name, p.default) for p in inspect.signature(function).parameters.values()][1:]
+
+    assert parameters(getattr(loops, name)) == parameters(getattr(keras.Model, name))
+
+
+def test_a_variables_value_goes_through_the_methods_we_replace(monkeypatch):
+    class Boxed(_compat.StoredElsewhere):
+        def _load(self):
+            return self.box
+
+        def _store(self, value):
+            self.box = value
+
+    calls = []
+    for name in (_compat.INITIALIZE_FROM_VALUE, _compat.INITIALIZE_FROM_INITIALIZER):
+        monkeypatch.setattr(Boxed, name, lambda self, _, name=name: calls.append(name), False)
+    Boxed.box = keras.ops.zeros(2)
+    Boxed(np.zeros(2))
+    variable = Boxed("ones", (2,))
+    assert calls == [_compat.INITIALIZE_FROM_VALUE, _compat.INITIALIZE_FROM_INITIALIZER]
+    variable.assign([1, 2])
+    assert_close(variable.box, np.array([1, 2]))
+    with keras.StatelessScope([(variable, np.array([3, 4], "float32"))]):
+        assert _compat.in_stateless_scope()
+        assert_close(variable._seen(variable._load), np.array([3, 4]))
+
+
+def test_plain_values_and_pending_initialisation():
+    with keras.StatelessScope(initialize_variables=False):
+        taken, left = (keras.Variable("ones", (2,), "float16") for _ in range(2))
+    assert _compat.storage_dtype(left) == "float16"
+    assert _compat.plain_value(left) is None
+    assert isinstance(_compat.pending_initializer(left), keras.initializers.Ones)
+    _compat.drop_plain_value(taken)
+    _compat.initialize_pending()
+    assert _compat.plain_value(taken) is None
+    _compat.set_plain_value(taken, _compat.plain_value(left))
+    assert_close(taken.numpy(), np.ones(2))
+    _compat.set_shape(taken, (1, 2))
+    assert taken.shape == (1, 2)
+
+
+def test_initialisers_draw_through_the_backend_module(monkeypatch):
+    monkeypatch.setattr(_compat.backend_random, "uniform", lambda *_, **__: "ours")
+    assert keras.initializers.GlorotUniform()((2, 2)) == keras.random.uniform((2,)) == "ours"
+
+
+def test_what_is_known_inside_a_layer():
+    seen = {}
+
+    class Probe(keras.Layer):
+        def build(self, shape):
+            seen["creators"] = _compat.creators()
+
+        def call(self, x):
+            seen.update(inside=_compat.inside_layer_call(), symbolic=_compat.in_symbolic_scope())
+            self.add_loss(keras.ops.sum(x))
+            return x
+
+    probe, dropout, dense = Probe(name="probe"), layers.Dropout(0.5), layers.Dense(2)
+    assert _compat.may_add_weights(dense) and not _compat.may_add_weights(layers.Identity())
+    model = keras.Sequential([keras.Input((2,)), probe, dropout, dense], name="outer")
+    assert seen == {"creators": [model, probe], "inside": True, "symbolic": True}
+    assert not _compat.inside_layer_call()
+    assert _compat.sublayers(model)[:3] == [probe, dropout, dense]
+    assert [w.name for w in _compat.own_weights(dense)] == ["kernel", "bias"]
+    assert _compat.own_seeds(dropout)[0] is dropout.seed_generator.state
+    assert _compat.layer_path(dropout) == f"outer/{dropout.name}"
+    assert _compat.symbolic_outputs(dense) == [[dense.output]]
+    model(np.ones((1, 2)))
+    assert_close(_compat.added_losses(model), [2.0])
+    _compat.set_added_losses(model, [keras.ops.ones(())])
+    assert_close(model.losses, [1.0])
+
+
+def test_masks_and_automatic_configs():
+    embedded = layers.Embedding(2, 2, mask_zero=True)(np.array([[1, 0]]))
+    other = embedded * 2
+    _compat.set_mask(other, _compat.get_mask(embedded))
+    assert_close(layers.GlobalAveragePooling1D()(other), other[:, 0])
+
+    class Automatic(keras.Layer):
+        def __init__(self, a_layout, b):
+            super().__init__()
+
+    layer = Automatic(1, 2)
+    _compat.forget_arguments(layer, "layout")
+    assert layer.get_config().keys() & {"a_layout", "b"} == {"b"}
+
+
+def test_models_serialise_their_layers_through_the_module(monkeypatch):
+    names = []
+    for name in ("serialize_keras_object", "deserialize_keras_object"):
+        stock = getattr(_compat.serialization_lib, name)
+        monkeypatch.setattr(
+            _compat.serialization_lib,
+            name,
+            lambda obj, *a, stock=stock, **k: names.append(obj) or stock(obj, *a, **k),
+        )
+    x, dense = keras.Input((2,)), layers.Dense(2)
+    keras.Model.from_config(keras.Model(x, dense(x)).get_config())
+    assert any(item is dense for item in names)
+    assert any(isinstance(item, dict) and item.get("class_name") == "Dense" for item in names)
+
+
+def test_stock_distributions():
+    stock = keras.distribution
+    rules = stock.LayoutMap(stock.DeviceMesh((1,), ["batch"], stock.list_devices("cpu")[:1]))
+    distribution = stock.ModelParallel(layout_map=rules)
+    assert _compat.stock_layout_map(distribution) is rules
+    with distribution.scope():
+        with _compat.without_stock_distribution():
+            assert stock.distribution() is None
+        assert stock.distribution() is distribution
+
+
+def test_optimizer_internals(monkeypatch):
+    weight, optimizer, seen = keras.Variable([1.0]), keras.optimizers.Adam(), []
+    monkeypatch.setattr(keras.Optimizer, _compat.APPLY_GRADIENTS, lambda _, *a: seen.extend(a))
+    optimizer.apply([keras.ops.ones(1)], [weight])
+    assert seen[1][0] is weight is _compat.optimized_variables(optimizer)[0]
+    key = getattr(optimizer, _compat.VARIABLE_KEY)
+    assert key(weight) == key(weight) != key(optimizer.variables[0])
+    assert isinstance(optimizer, _compat.BaseOptimizer)
+
+
+def test_trainer_internals():
+    model = keras.Sequential([layers.Dense(2)])
+    with pytest.raises(ValueError, match="compile"):
+        _compat.require_compiled(model, "fit")
+    model.compile("adam", "mse", metrics=["mae"])
+    x, y = keras.KerasTensor((4, 3)), keras.KerasTensor((4, 2))
+    assert not _compat.is_built(model)
+    _compat.build_layers(model, x)
+    assert _compat.is_built(model) and not _compat.is_ready(model)
+    assert _compat.plain_value(model.weights[0]) is None
+    _compat.initialize_pending()
+    _compat.build_compiled_parts(model, (x, y))
+    assert _compat.is_ready(model)
+    assert _compat.final_logs(model, {"loss": 5, "mae": 5}) == {"loss": 0, "mae": 0}
+    assert _compat.logs_as_list(model, {"mae": 1, "loss": 2}) == [2, 1]
+    assert _compat.pythonify_logs({"a": {"b": np.float32(1)}}) == {"b": 1.0}
+    assert _compat.first_epoch(model, 3) == 3
+    assert [_compat.should_validate(model, epoch, 2) for epoch in (0, 1)] == [False, True]
+
+
+def test_fit_marks_its_validation_runs(monkeypatch):
+    model, seen = mlp(), {}
+    monkeypatch.setattr(type(model), "evaluate", lambda _, **given: seen.update(given) or {}, False)
+    model.fit(normal(4, 8), normal(4, 4), validation_split=0.5, verbose=0)
+    assert seen[_compat.CACHED_VALIDATION] is True
+
+
+def test_data_internals():
+    epochs = _compat.Epochs(np.arange(5), batch_size=2)
+    epochs.wrap = lambda batches: map(list, batches)
+    assert [(a, b, next(feed)) for a, b, feed in epochs] == [
+        (0, 0, [0, 1]),
+        (1, 1, [2, 3]),
+        (2, 2, [4]),
+    ]
+    assert epochs.short_batch() == 1
+    (train,), (held,) = _compat.train_validation_split((np.arange(4),), 0.25)
+    assert (len(train), len(held)) == (3, 1)
+    assert list(_compat.class_weight_to_sample_weights(np.array([0, 1]), {1: 3})) == [1, 3]
+    listed = keras.callbacks.CallbackList
+    assert not _compat.watches_batches(listed([keras.callbacks.EarlyStopping()], add_history=True))
+    assert _compat.watches_batches(listed(add_progbar=True))
+    assert _compat.watches_batches(
+        listed([keras.callbacks.LambdaCallback(on_train_batch_end=print)])
+    )
+
+
+@tensorflow_only
+def test_tensorflow_variables_and_tapes():
+    import tensorflow as tf
+
+    from keras_dtensor.backends.tensorflow import _compat as private
+
+    assert private.has_started() and not private.accelerators_initialized()
+    empty = private.empty_variable((2**20, 2**20), "float32", "huge", True)
+    assert empty.shape == (2**20, 2**20) and not empty.is_initialized()
+    variable = keras.Variable([1.0])
+    private.set_unique_id(variable.value, "key")
+    assert getattr(keras.optimizers.SGD(), _compat.VARIABLE_KEY)(variable) == "key"
+    assert private.unique_id(variable.value) == "key"
+    assert not private.is_recording()
+    with tf.GradientTape() as tape:
+        assert private.is_recording()
+        private.record_read(variable.value, value := tf.constant([3.0]))
+        loss = value * value
+    assert_close(tape.gradient(loss, variable), np.array([6.0]))
+    probabilities, copy = keras.activations.sigmoid(tf.constant([30.0])), tf.constant([1.0])
+    private.keep_logits(probabilities, copy)
+    assert_close(keras.ops.binary_crossentropy([0.0], copy), np.array([30.0]))
+    private.wait()
+    private.clear_kernels()
+    assert_close(variable + 1, np.array([2.0]))
+
+
+@tensorflow_only
+def test_tensorflow_graphs():
+    import tensorflow as tf
+
+    from keras_dtensor.backends.tensorflow import _compat as private
+
+    def function(x, y):
+        (copied,) = private.copy_op(tf.negative(x).op, [x])
+        private.set_input(copied.op, 0, y)
+        assert private.mark(x, "text").op.get_attr("layout") == b"text"
+        assert private.is_stateful(tf.raw_ops.RandomShuffle(value=x).op)
+        assert not private.is_stateful(copied.op)
+        listed = tf.raw_ops.TensorListFromTensor(tensor=x, element_shape=tf.constant([], tf.int32))
+        private.copy_handle_data(listed, other := tf.identity(listed))
+        assert (
+            tf.raw_ops.TensorListPopBack(
+                input_handle=other, element_shape=-1, element_dtype=x.dtype
+            )[1].shape
+            == ()
+        )
+        call = tf.function(lambda x: tf.sin(x))(x).op.inputs[0].consumers()[-1]
+        inner = private.function_graph(call, "f", call.get_attr("f").name)
+        assert "Sin" in [op.type for op in inner.get_operations()]
+        return copied
+
+    spec = tf.TensorSpec([1])
+    concrete = tf.function(function, autograph=False).get_concrete_function(spec, spec)
+    assert_close(private.flat_caller(concrete)([tf.ones(1), tf.ones(1) * 2]), np.array([-2.0]))
+
+
+@pytest.mark.engines("tf-xla")
+def test_hlo_from_tensorflow_runs_in_jax():
+    import jax
+    import tensorflow as tf
+
+    from keras_dtensor.backends.tensorflow._compat import custom_call
+    from keras_dtensor.backends.xla import _compat as private
+
+    function = tf.function(lambda x: custom_call(x * 2, "ours", "text"), jit_compile=True)
+    hlo = function.experimental_get_compiler_ir(tf.TensorSpec([2]))(
+        "hlo_serialized", platform_name="CPU"
+    )
+    x = np.ones(2, "float32")
+    lowered = jax.jit(lambda x: private.call_hlo(hlo, [x], [((2,), x.dtype)])).lower(x)
+    for operation in private.operations(lowered, ["stablehlo.custom_call"]):
+        assert private.custom_call(operation) == ("ours", "text")
+        assert private.has_static_result(operation)
+        private.bypass(operation)
+    assert_close(np.array(lowered.compile()(x)[0]), x * 2)
+
+
+@jax_only
+def test_lowered_programs_can_be_read_and_edited():
+    import jax
+
+    from keras_dtensor.backends.xla import _compat as private
+
+    def function(kernel, table, image, ids):
+        return keras.ops.conv(image, kernel).sum() + table[ids].sum()
+
+    given = normal(2, 3, 5), normal(6, 2), normal(4, 7, 3), np.zeros((4, 3), "int32")
+    lowered = jax.jit(jax.grad(function, (0, 1))).lower(*given)
+    for convolution in private.operations(lowered, ["stablehlo.convolution"]):
+        assert private.contracted_dimensions(convolution) == (0, 0)
+        assert private.operand_shape(convolution, 0) == (4, 7, 3)
+        private.constrain_operand(convolution, 0, 'mesh<["a"=1]>, [{"a"}, {}, {?}]')
+    assert lowered.as_text().count("sdy.sharding_constraint") == 1
+    scatters = private.operations(lowered, ["stablehlo.scatter"])
+    assert [private.scattered_dimensions(op) for op in scatters] == [[(1, [0, 1]), (2, [0, 1])]]
