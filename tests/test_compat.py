@@ -235,6 +235,7 @@ def test_tensorflow_graphs():
         assert not private.is_stateful(copied.op)
         listed = tf.raw_ops.TensorListFromTensor(tensor=x, element_shape=tf.constant([], tf.int32))
         private.copy_handle_data(listed, other := tf.identity(listed))
+        assert private.element_shape(other).rank == 0
         assert (
             tf.raw_ops.TensorListPopBack(
                 input_handle=other, element_shape=-1, element_dtype=x.dtype

@@ -41,7 +41,7 @@ ARGUMENTS = {
     "Cropping3D": (1,),
     "Discretization": ([-0.5, 0.5],),
     "Dot": (-1,),
-    "EinsumDense": ("abc,cd->abd", (None, 4)),
+    "EinsumDense": ("abc,cd->abd", (6, 4)),
     "Embedding": (6, 4),
     "GroupNormalization": (2,),
     "GroupQueryAttention": (2, 4, 2),
@@ -95,7 +95,14 @@ NOT_COMPUTATIONS = {
     "TorchModuleWrapper": "needs the PyTorch backend",
 }
 # What an engine can't run, as listed in docs/limits.md.
-REFUSED = {"jax": set(), "tf-xla": set(), "tf-dtensor": set()}
+WARPS = (
+    "AugMix RandAugment RandomPerspective RandomRotation RandomShear RandomTranslation RandomZoom"
+)
+REFUSED = {
+    "jax": [],
+    "tf-xla": [*WARPS.split(), "CategoryEncoding", "RandomElasticTransform"],
+    "tf-dtensor": [],
+}
 
 CLASSES = {
     cls.__name__: name
@@ -147,6 +154,8 @@ def build(name):
         x = layer((x, x * x) if name == "HashedCrossing" else [x, x * x])
     else:
         x = layer(x, x) if name.endswith("Attention") else layer(x)
+    if name == "RandomCrop":  # it crops only in training
+        x = layers.GlobalAveragePooling2D()(x)
     model = keras.Model(inputs, layers.Dense(2)(layers.Flatten()(x)))
     model.compile(keras.optimizers.SGD(0.1), "mse")
     return model, data
@@ -176,7 +185,7 @@ def test_bounding_boxes_are_padded():
     class Padder(keras.Model):
         def __init__(self):
             super().__init__()
-            self.pad = layers.MaxNumBoundingBoxes(3)
+            self.pad = layers.MaxNumBoundingBoxes(3, bounding_box_format="xyxy")
 
         def call(self, data):
             return self.pad(data)

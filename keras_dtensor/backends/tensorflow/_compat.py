@@ -100,6 +100,11 @@ def copy_handle_data(source: tf.Tensor, target: tf.Tensor) -> None:
     handle_data_util.copy_handle_data(source, target)
 
 
+def element_shape(tensor_list: tf.Tensor) -> tf.TensorShape:
+    known = handle_data_util.get_resource_handle_data(tensor_list).shape_and_type
+    return tf.TensorShape(known[0].shape if known else None)
+
+
 def custom_call(tensor: tf.Tensor, target: str, config: str) -> tf.Tensor:
     spec = tf.TensorSpec(tensor.shape, tensor.dtype)
     return xla.custom_call_v2(target, [tensor], [spec], backend_config=config)[0]

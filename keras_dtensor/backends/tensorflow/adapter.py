@@ -117,7 +117,7 @@ class Adapter:
     def compile(
         self, function: StepFunction, batch: Batch, cells: Sequence[Cell], engine: str
     ) -> Program:
-        step = GraphStep(function, batch, for_xla=engine == "xla")
+        step = GraphStep(function, batch)
         if engine == "dtensor":
             return GraphProgram(step, batch, DTensorProgram)
         from .xla_executor import compile_step

@@ -111,9 +111,8 @@ class DTensorProgram:
             except tf.errors.OpError as error:
                 failure = error
         if failure is not None:
-            raise EngineError(
-                f"the dtensor engine can't run this step: {failure.message.split('<unknown>')[0]:.800}"
-            ) from None
+            cause = failure.message.split("<unknown>")[0]  # the rest is the whole program
+            raise EngineError(f"the dtensor engine can't run this step: {cause:.800}") from None
         return DTensorResult([arrays.to_numpy(output) for output in outputs])
 
 

@@ -55,6 +55,11 @@ class DTensorReplay(Replay):
             and tf.get_static_value(inputs[op.type != "Fill"]) is None
         ):
             raise self.refuse(op, _DYNAMIC)
+        if op.type == "TensorListElementShape":
+            # DTensor's compiler would fold this, writing an unknown size as -2**63.
+            shape = _compat.element_shape(op.inputs[0])
+            sizes = -1 if shape.rank is None else [-1 if n is None else n for n in shape]
+            return [tf.constant(sizes, op.outputs[0].dtype)]
         if op.type in _REWRITES and all(x.shape.is_fully_defined() for x in inputs):
             results = _REWRITES[op.type](op, *inputs)
             if results is not None:
@@ -125,6 +130,13 @@ def _scatter(op: tf.Operation, indices: Any, updates: Any, shape: Any) -> Any:
     if sizes is None:
         return None
     return tf.scatter_nd(tf.cast(indices, tf.int32), updates, tf.constant(sizes.tolist(), tf.int32))
+
+
+@_rewrite("FakeParam")
+def _unused(op: tf.Operation) -> Any:
+    """What one branch gives in place of the other's intermediate value."""
+    (result,) = op.outputs
+    return tf.zeros(result.shape, result.dtype) if result.shape.is_fully_defined() else None
 
 
 @_rewrite("BiasAdd")

@@ -38,7 +38,7 @@ _READS = (
     "LookupTableFindV2",
     "LookupTableSizeV2",
 )
-_ROW_DIVISION = {"Placeholder", "Const", "Identity", "Cast", "GatherV2", "RealDiv", "OptionalNone"}
+_ROW_DIVISION = {"Placeholder", "Const", "Identity", "Cast", "GatherV2", "RealDiv", "FakeParam"}
 
 
 class Graphs:

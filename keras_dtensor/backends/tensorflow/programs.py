@@ -24,9 +24,9 @@ class GraphStep:
     `tf.Variable`s that the step captured, and a seed if it uses TensorFlow's global stream.
     """
 
-    def __init__(self, function: StepFunction, batch: Batch, for_xla: bool) -> None:
+    def __init__(self, function: StepFunction, batch: Batch) -> None:
         self._graphs = Graphs()
-        traced = self._traced = tracer.trace(function, batch, for_xla)
+        traced = self._traced = tracer.trace(function, batch)
         self._captured = [
             known(arrays.to_numpy(x), x.dtype)
             if isinstance(x, tf.Tensor) and x.dtype != tf.resource

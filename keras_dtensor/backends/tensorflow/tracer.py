@@ -106,16 +106,17 @@ def tensor_spec(spec: Spec) -> tf.TensorSpec:
     return tf.TensorSpec(spec.shape, tf.string if spec.dtype.kind in "OSU" else spec.dtype)
 
 
-def trace(function: StepFunction, batch: Batch, for_xla: bool, again: bool = False) -> Traced:
+def trace(function: StepFunction, batch: Batch, again: bool = False) -> Traced:
     recorder = GraphTrace()
-    # Gradients of loops and conditions are built differently for XLA.
+    # For XLA, TensorFlow builds the gradients of loops and conditions with static shapes and
+    # without optionals, which suits DTensor too. Nothing is compiled here.
     traced = tf.function(
-        lambda *inputs: recorder.run(function, inputs), autograph=False, jit_compile=for_xla
+        lambda *inputs: recorder.run(function, inputs), autograph=False, jit_compile=True
     )
     concrete = traced.get_concrete_function(*map(tensor_spec, batch.specs))
     if recorder.made_variables and not again:
         # Or what a layer assigns while it is built would be assigned at every step.
-        return trace(function, batch, for_xla, again=True)
+        return trace(function, batch, again=True)
     owners: dict[int, Any] = {id(variable.handle): variable for variable in concrete.variables}
     owners |= {id(variable.handle): cell for cell, variable in recorder.stand_ins.items()}
     captured = [owners.get(id(tensor), tensor) for tensor in concrete.captured_inputs]
