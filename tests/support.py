@@ -1,5 +1,6 @@
 """The two checks that find silent faults: equal to one device, and replicas that agree."""
 
+import itertools
 import os
 import re
 import subprocess
@@ -8,6 +9,7 @@ import textwrap
 
 import keras
 import numpy as np
+import pytest
 
 import keras_dtensor as kd
 
@@ -18,6 +20,15 @@ MESHES = {
 }
 SQUARE = MESHES["2x2"]
 ON_TENSORFLOW = keras.backend.backend() == "tensorflow"
+
+
+def on_each_mesh(cases):
+    """Each case on one mesh in turn for `make test`, and on the other two for `make sweep`."""
+    return [
+        pytest.param(case, mesh, marks=() if mesh == quick else pytest.mark.sweep)
+        for case, quick in zip(cases, itertools.cycle(["2x2", "1x4", "4x1"]))
+        for mesh in MESHES
+    ]
 
 
 def normal(*shape, seed=0):

@@ -249,7 +249,7 @@ def test_tensorflow_graphs():
 
     spec = tf.TensorSpec([1])
     concrete = tf.function(function, autograph=False).get_concrete_function(spec, spec)
-    assert_close(private.flat_caller(concrete)([tf.ones(1), tf.ones(1) * 2]), np.array([-2.0]))
+    assert_close(private.flat_caller(concrete)([tf.ones(1), tf.ones(1) * 2])[0], np.array([-2.0]))
 
 
 @pytest.mark.engines("tf-xla")

@@ -1,6 +1,7 @@
 """What the compiler made of a step: the memory that it needs and the bytes that it moves."""
 
 import re
+import signal
 import warnings
 
 import keras
@@ -12,7 +13,7 @@ import keras_dtensor as kd
 from keras_dtensor.backends.xla import executor
 from keras_dtensor.training import session
 
-from ..support import MESHES, integers, normal
+from ..support import MESHES, assert_same_state, integers, megatron, mlp, normal
 
 pytestmark = pytest.mark.engines("jax", "tf-xla")
 
@@ -89,3 +90,19 @@ def test_steps_are_compiled_once(compiled):
     for _ in range(2):
         model.fit(x, x, 4, 2, 0, validation_data=(x, x), distribution=distribution)
     assert len(compiled) == 2
+
+
+def test_ctrl_c_just_after_the_old_state_is_donated_loses_nothing(monkeypatch):
+    stock = executor.XlaProgram.__init__
+
+    def interrupted_once_run(self, *args, **kwargs):
+        stock(self, *args, **kwargs)
+        run = self.compiled
+        self.compiled = lambda *given: (run(*given), signal.raise_signal(signal.SIGINT))[0]
+
+    monkeypatch.setattr(executor.XlaProgram, "__init__", interrupted_once_run)
+    model, reference = kd.distribute(mlp(), megatron()), mlp()
+    with pytest.raises(KeyboardInterrupt):
+        model.train_on_batch(normal(4, 8), normal(4, 4))
+    reference.train_on_batch(normal(4, 8), normal(4, 4))
+    assert_same_state(model, reference)

@@ -6,7 +6,15 @@ import pytest
 
 import keras_dtensor as kd
 
-from ..support import MESHES, SQUARE, assert_fits_alike, integers, normal, split_everything
+from ..support import (
+    MESHES,
+    SQUARE,
+    assert_fits_alike,
+    integers,
+    normal,
+    on_each_mesh,
+    split_everything,
+)
 
 hub = pytest.importorskip("keras_hub", exc_type=ImportError).models
 
@@ -47,7 +55,6 @@ DATA = {
     vit: (normal(8, 8, 8, 3), integers(4, 8)),
     resnet: (normal(8, 16, 16, 3), integers(4, 8)),
 }
-QUICK = {gpt2: "2x2", llama: "1x4", bert: "4x1", vit: "1x4", resnet: "2x2"}
 
 
 def compiled(model):
@@ -56,14 +63,7 @@ def compiled(model):
     return model
 
 
-@pytest.mark.parametrize(
-    ("make", "mesh"),
-    [
-        pytest.param(make, mesh, marks=() if QUICK[make] == mesh else pytest.mark.sweep)
-        for make in DATA
-        for mesh in MESHES
-    ],
-)
+@pytest.mark.parametrize(("make", "mesh"), on_each_mesh(DATA))
 def test_training_equals_one_device(make, mesh):
     def distribution(model):
         return split_everything(model, MESHES[mesh])
@@ -87,3 +87,11 @@ def test_generation_equals_one_device_at_any_batch_size():
         expected = reference.generate(prompt, stop_token_ids=[3])
         np.testing.assert_equal(model.generate(prompt, stop_token_ids=[3]), expected)
     assert model.backbone.token_embedding.embeddings.local_shards()[0][1].shape == (10, 16)
+
+
+def test_a_preset_saved_from_a_mesh_opens_without_one(tmp_path):
+    backbone = kd.distribute(gpt2().backbone, kd.FullySharded())
+    backbone.save_to_preset(tmp_path)
+    loaded = hub.GPT2Backbone.from_preset(str(tmp_path))
+    assert not isinstance(loaded.weights[0], kd.Variable)
+    np.testing.assert_equal(loaded.get_weights(), backbone.get_weights())

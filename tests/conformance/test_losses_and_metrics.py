@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from keras import losses, metrics
 
-from ..support import MESHES, assert_fits_alike, integers, normal, split_everything
+from ..support import MESHES, assert_fits_alike, integers, normal, on_each_mesh, split_everything
 
 ROWS = 16
 LABELS = integers(4, ROWS)
@@ -45,8 +45,7 @@ KINDS = {
 }
 
 
-@pytest.mark.parametrize("mesh", MESHES)
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("kind", "mesh"), on_each_mesh(KINDS))
 def test_losses_and_metrics_equal_one_device(kind, mesh):
     activation, y, loss_functions, make_metrics = KINDS[kind]
 

@@ -1,12 +1,10 @@
-import itertools
-
 import keras
 import pytest
 from keras import optimizers
 
 import keras_dtensor as kd
 
-from ..support import MESHES, assert_fits_alike, megatron, mlp, normal
+from ..support import MESHES, assert_fits_alike, megatron, mlp, normal, on_each_mesh
 
 X, Y = normal(28, 8), normal(28, 4)
 STOCK = [
@@ -21,7 +19,7 @@ def spread(mesh):
     return kd.FullySharded(MESHES[mesh]) if mesh == "4x1" else megatron(MESHES[mesh])
 
 
-@pytest.mark.parametrize(("name", "mesh"), list(zip(STOCK, itertools.cycle(MESHES))))
+@pytest.mark.parametrize(("name", "mesh"), on_each_mesh(STOCK))
 def test_every_stock_optimizer_equals_one_device(name, mesh):
     def make():
         model = mlp(getattr(optimizers, name)())
@@ -47,10 +45,22 @@ OPTIONS = {
 }
 
 
-@pytest.mark.parametrize(("option", "mesh"), list(zip(OPTIONS, itertools.cycle(MESHES))))
+@pytest.mark.parametrize(("option", "mesh"), on_each_mesh(OPTIONS))
 def test_optimizer_options_equal_one_device(option, mesh):
     scale = 30 if option == "overflow" else 1
     assert_fits_alike(lambda: mlp(OPTIONS[option]()), spread(mesh), X, Y * scale, batch_size=4)
+
+
+def test_each_optimizer_of_a_multi_optimizer_is_split():
+    def make():
+        return mlp(
+            optimizers.MultiOptimizer(
+                optimizers.OptimizerMap(optimizers.SGD(), {".*up/.*": optimizers.Adam()})
+            )
+        )
+
+    model, _ = assert_fits_alike(make, megatron(), X, Y, batch_size=4)
+    assert sum(v.layout.is_split for v in model.optimizer.variables) == 4
 
 
 def test_accumulators_are_split_like_their_weights():

@@ -178,3 +178,11 @@ def test_a_256_mb_table_is_built_loaded_and_resharded_without_ever_being_whole(t
         resharding,
     )
     np.testing.assert_array_equal(model.get_weights()[0], stock.get_weights()[0])
+
+
+def test_kerass_own_layout_argument_counts_as_an_annotation():
+    stock = keras.distribution
+    mesh = stock.DeviceMesh((2, 2), ["batch", "model"], stock.list_devices("cpu"))
+    with kd.DataParallel(SQUARE).scope():
+        variable = keras.Variable("ones", (2, 4), layout=stock.TensorLayout((None, "model"), mesh))
+    assert [part.shape for part in components(variable)] == [(2, 2)] * 4

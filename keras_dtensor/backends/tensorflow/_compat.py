@@ -111,9 +111,16 @@ def custom_call(tensor: tf.Tensor, target: str, config: str) -> tf.Tensor:
 
 
 def flat_caller(concrete: Any) -> Callable[[list[Any]], Any]:
-    """Calls a concrete function on flat tensors without checking them again at each step."""
-    captured = concrete.captured_inputs
-    return lambda inputs: concrete._call_flat(inputs, captured)
+    """Calls a concrete function on flat tensors.
+
+    The public call checks them again at each step, and takes minutes to format a DTensor error.
+    """
+    captured, count = concrete.captured_inputs, len(concrete.outputs)
+
+    def call(inputs: list[Any]) -> Any:
+        return context.context().call_function(concrete.name, [*inputs, *captured], count) or []
+
+    return call
 
 
 def set_input(op: tf.Operation, position: int, tensor: tf.Tensor) -> None:
