@@ -133,6 +133,18 @@ def test_ops_on_a_split_dimension_equal_one_device(axes):
     assert_close(model.predict_on_batch(normal(8, 4)), expected)
 
 
+def test_gradients_pass_through_strided_slices_and_slices_that_the_data_places():
+    def pick(x):
+        at = ops.cast(ops.sum(x) > 0, "int32") + 1
+        parts = [x[::-1, 1:5], x[:, 13:1:-3], ops.slice(x, [0, at], [8, 4]), x[:, at, None]]
+        return parts[0] * parts[1] + parts[2] * parts[3]
+
+    def make():
+        return mlp(middle=[layers.Lambda(pick, (4,))])
+
+    assert_fits_alike(make, megatron(), normal(8, 8), normal(8, 4))
+
+
 def test_moving_a_split_between_dimensions_keeps_every_value_in_place():
     steps = [
         (None, None, None, "model"),

@@ -100,8 +100,8 @@ WARPS = (
 )
 REFUSED = {
     "jax": [],
-    "tf-xla": [*WARPS.split(), "CategoryEncoding", "RandomElasticTransform"],
-    "tf-dtensor": [],
+    "tf-xla": [*WARPS.split(), "RandomElasticTransform"],
+    "tf-dtensor": ["RandAugment", "RandomElasticTransform"],
 }
 
 CLASSES = {
@@ -174,7 +174,11 @@ def test_a_training_step_equals_one_device(name, engine):
     random = any(word in name for word in ("Rand", "Dropout", "Noise", "Mix", "Solar"))
     if random:
         kd.distribute(reference, kd.DataParallel(kd.Mesh({"batch": 1})))
-    assert_close(model.train_on_batch(x, y), reference.train_on_batch(x, y), 1e-4)
+    losses = []
+    for each in (model, reference):
+        keras.utils.set_random_seed(0)  # some layers shuffle a Python list while they are traced
+        losses.append(each.train_on_batch(x, y))
+    assert_close(*losses, 1e-4)
     assert_same_state(model, reference, 1e-4)
 
 

@@ -20,6 +20,10 @@ from .dtensor_replay import DTensorReplay
 from .programs import GraphStep
 from .stores import VisibleStore, working_store
 
+# DTensor's compiler sometimes gives a loop or branch the name of one in an earlier program, and
+# then stops before anything runs. Compiling a new trace gets past that.
+NAMING_RETRIES = 20
+
 
 class DTensorResult:
     def __init__(self, values: list[np.ndarray]) -> None:
@@ -40,6 +44,10 @@ class DTensorProgram:
         self.replicated: set[str] = set()
         self._mesh = arrays.native_mesh(batch.mesh)
         self._layouts = [self._input_layout(batch, spec) for spec in batch.specs]
+        self._trace = functools.partial(self._traced, step, batch)
+        self._call = self._trace()
+
+    def _traced(self, step: GraphStep, batch: Batch) -> Callable[[list[Any]], Any]:
         stores = [working_store(cell) for cell in self.cells]
 
         @tf.function(autograph=False)
@@ -65,7 +73,7 @@ class DTensorProgram:
             return outputs
 
         concrete = run.get_concrete_function(*(tf.TensorSpec(*spec) for spec in batch.specs))
-        self._call = _compat.flat_caller(concrete)
+        return _compat.flat_caller(concrete)
 
     def _input_layout(self, batch: Batch, spec: Spec) -> Layout:
         layout = batch.layout(spec)
@@ -102,18 +110,25 @@ class DTensorProgram:
     def _run(self, inputs: list[Any]) -> DTensorResult:
         for cell in self.cells:
             working_store(cell)
-        failure = None
-        # The scope does not survive an exception, so none passes through it.
+        outputs = self._attempt(inputs)
+        for _ in range(NAMING_RETRIES):
+            if not isinstance(outputs, str) or "Cannot add function" not in outputs:
+                break
+            self._call = self._trace()
+            outputs = self._attempt(inputs)
+        if isinstance(outputs, str):
+            raise EngineError(f"the dtensor engine can't run this step: {outputs:.800}")
+        return DTensorResult([arrays.to_numpy(output) for output in outputs])
+
+    def _attempt(self, inputs: list[Any]) -> list[Any] | str:
+        """The outputs, or what went wrong. DTensor's scope does not survive an exception."""
         with dtensor.default_mesh(self._mesh):
             try:
                 outputs = self._call(inputs)
                 _compat.wait()
             except tf.errors.OpError as error:
-                failure = error
-        if failure is not None:
-            cause = failure.message.split("<unknown>")[0]  # the rest is the whole program
-            raise EngineError(f"the dtensor engine can't run this step: {cause:.800}") from None
-        return DTensorResult([arrays.to_numpy(output) for output in outputs])
+                return error.message.split("<unknown>")[0]  # the rest is the whole program
+        return outputs
 
 
 def _specs(layout: Layout) -> list[str | None]:

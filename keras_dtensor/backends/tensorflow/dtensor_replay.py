@@ -11,9 +11,9 @@ import numpy as np
 import tensorflow as tf
 
 from ...sharding import Axes
-from . import _compat
+from . import _compat, slices
 from .dtensor_layouts import Propagation
-from .replay import Replay
+from .replay import Replay, flow_names
 from .rules import FAULT
 
 _DYNAMIC = "its shape depends on the data. Multiply by a mask instead of selecting with one."
@@ -40,7 +40,9 @@ class DTensorReplay(Replay):
         # One branch passes the buffers on, where a selection would copy each.
         faulty, *old = self.carried([self.state[FAULT] > 0, *old])
         new = self.carried(new, old)
-        kept = tf.cond(faulty, lambda: self.carried(old), lambda: self.carried(new))
+        kept = tf.cond(
+            faulty, lambda: self.carried(old), lambda: self.carried(new), name=next(flow_names)
+        )
         return self.carried(kept, old)
 
     def copy(self, op: tf.Operation, inputs: Sequence[Any]) -> list[Any]:
@@ -60,6 +62,11 @@ class DTensorReplay(Replay):
             shape = _compat.element_shape(op.inputs[0])
             sizes = -1 if shape.rank is None else [-1 if n is None else n for n in shape]
             return [tf.constant(sizes, op.outputs[0].dtype)]
+        if op.type in slices.KINDS:
+            static = all(x.shape.is_fully_defined() for x in inputs)
+            if not static or (result := slices.rewrite(op, inputs)) is None:
+                raise self.refuse(op, _DYNAMIC)
+            return [result]
         if op.type in _REWRITES and all(x.shape.is_fully_defined() for x in inputs):
             results = _REWRITES[op.type](op, *inputs)
             if results is not None:
@@ -218,58 +225,6 @@ def _einsum(op: tf.Operation, *inputs: Any) -> Any:
     if len(shapes) > 1:  # named dimensions don't broadcast
         return None
     return tf.raw_ops.Einsum(inputs=inputs, equation=equation.replace("...", "".join(spare[:most])))
-
-
-def _window(
-    op: tf.Operation, shape: Sequence[int], *bounds: Any
-) -> tuple[list[int], list[int]] | None:
-    """The corner and size of a strided slice, if it is constant and has no stride."""
-    values = [tf.get_static_value(bound) for bound in bounds]
-    if any(value is None for value in values):
-        return None
-
-    def flagged(mask: str, position: int) -> bool:
-        return bool(op.get_attr(f"{mask}_mask") >> position & 1)
-
-    slices: list[Any] = []
-    for i, (begin, end, stride) in enumerate(zip(*values, strict=True)):
-        if flagged("ellipsis", i):
-            slices.append(...)
-        elif flagged("new_axis", i):
-            continue
-        elif stride != 1:
-            return None
-        elif flagged("shrink_axis", i):
-            slices.append(slice(begin, begin + 1 or None))
-        else:
-            slices.append(
-                slice(None if flagged("begin", i) else begin, None if flagged("end", i) else end)
-            )
-    at = slices.index(...) if ... in slices else len(slices)
-    given = [part for part in slices if part is not ...]
-    given[at:at] = [slice(None)] * (len(shape) - len(given))
-    spans = [range(*part.indices(size)) for part, size in zip(given, shape, strict=True)]
-    return ([span.start for span in spans], [len(span) for span in spans]) if all(spans) else None
-
-
-@_rewrite("StridedSlice")
-def _strided_slice(op: tf.Operation, x: Any, *bounds: Any) -> Any:
-    window, shape = _window(op, x.shape.as_list(), *bounds), op.outputs[0].shape
-    if window is None or not shape.is_fully_defined() or not x.shape.rank:
-        return None
-    return tf.reshape(tf.slice(x, *window), shape)
-
-
-@_rewrite("StridedSliceGrad")
-def _strided_slice_grad(op: tf.Operation, shape: Any, *inputs: Any) -> Any:
-    sizes = tf.get_static_value(shape)
-    window = None if sizes is None else _window(op, sizes.tolist(), *inputs[:3])
-    if window is None or not len(sizes):
-        return None
-    margins = [
-        (start, int(n) - start - size) for start, size, n in zip(*window, sizes, strict=True)
-    ]
-    return tf.pad(tf.reshape(inputs[3], window[1]), margins)
 
 
 @_rewrite(

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 import json
 import warnings
 from collections.abc import Sequence
@@ -23,6 +24,9 @@ from .graphs import Graphs
 from .rules import FAULT, STREAM, constant
 
 FOLDED_SIZE = 1024
+
+# DTensor names its functions after the ops that call them, in one table for the whole process.
+flow_names = map("flow{}".format, itertools.count())
 
 
 class Handle:
@@ -168,7 +172,12 @@ class Replay:
                 return run(branches[index])
             taken = tf.logical_not(selector) if selector.dtype == tf.bool else selector == index
             self.carried([])
-            results = tf.cond(taken, lambda: run(branches[index]), lambda: choose(index + 1))
+            results = tf.cond(
+                taken,
+                lambda: run(branches[index]),
+                lambda: choose(index + 1),
+                name=next(flow_names),
+            )
             return self.carried(results, like)
 
         supply = iter(choose(0))
@@ -206,7 +215,9 @@ class Replay:
                 result.set_shape(shape)
             return results
 
-        return enter(tf.while_loop(goes_on, step, start, shape_invariants=shapes))
+        return enter(
+            tf.while_loop(goes_on, step, start, shape_invariants=shapes, name=next(flow_names))
+        )
 
 
 def _source(tensor: tf.Tensor) -> tf.Tensor:

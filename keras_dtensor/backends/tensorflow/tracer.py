@@ -20,6 +20,7 @@ from . import _compat
 HOST = "host"
 
 _LOOKUPS = (
+    keras.layers.CategoryEncoding,
     keras.layers.HashedCrossing,
     keras.layers.Hashing,
     keras.layers.IntegerLookup,
@@ -79,10 +80,25 @@ class GraphTrace:
         def mark(tensor: Any) -> Any:
             if not isinstance(tensor, tf.Tensor) or tensor.dtype == tf.string:
                 return tensor
+            if self._needs_devices(tensor):
+                return tensor
             self.on_host.append(_compat.mark(tensor, HOST))
             return self.on_host[-1]
 
         return keras.tree.map_structure(mark, outputs)
+
+    def _needs_devices(self, tensor: tf.Tensor) -> bool:
+        """Whether `tensor` is computed from a sharded variable."""
+        handles = {id(variable.handle) for variable in self.stand_ins.values()}
+        sharded = {inner.op for outer, inner in tensor.graph.captures if id(outer) in handles}
+        waiting, seen = [tensor.op], set()
+        while waiting:
+            if (op := waiting.pop()) in sharded:
+                return True
+            if op not in seen:
+                seen.add(op)
+                waiting += [given.op for given in op.inputs]
+        return False
 
     def run(self, function: StepFunction, inputs: Sequence[tf.Tensor]) -> list[Any]:
         self.on_host.clear()
@@ -131,8 +147,8 @@ def host_function(function: StepFunction, batch: Batch, wanted: Sequence[int]) -
     with tf.device("CPU:0"):
         whole = tf.compat.v1.wrap_function(lambda *inputs: recorder.run(function, inputs), specs)
     marked = [tensor for tensor in recorder.on_host if tensor.graph is whole.graph]
-    # The marks are not real ops; an inner one is bypassed before the graph is cut.
-    for tensor in marked:
+    # Marks are not real ops, so they are bypassed before the graph is cut.
+    for tensor in [op.outputs[0] for op in whole.graph.get_operations() if op.type == "Relayout"]:
         for op in tensor.consumers():
             for position in [i for i, given in enumerate(op.inputs) if given is tensor]:
                 _compat.set_input(op, position, tensor.op.inputs[0])
