@@ -15,7 +15,7 @@ ENGINES = {
 }
 
 
-def in_own_process(script, engine, *arguments):
+def in_own_process(script, engine, *arguments, retries=0):
     """Run `script --worker ...` and return the JSON on its last line."""
     backend, name = ENGINES[engine]
     environment = {"KERAS_BACKEND": backend, "KERAS_DTENSOR_ENGINE": name}
@@ -26,6 +26,9 @@ def in_own_process(script, engine, *arguments):
         text=True,
         check=False,
     )
+    # Stock Keras queues steps without limit, which now and then deadlocks XLA's CPU runtime.
+    if retries and "Termination timeout" in done.stderr:
+        return in_own_process(script, engine, *arguments, retries=retries - 1)
     if done.returncode:
         sys.exit(done.stderr[-3000:])
     return json.loads(done.stdout.splitlines()[-1])

@@ -27,7 +27,7 @@ PEERS = {
     "tf-dtensor": "MirroredStrategy",
 }
 # Rows per batch, and steps per epoch.
-SIZES = {"mlp": (256, 100), "transformer": (32, 20)}
+SIZES = {"mlp": (256, 40), "transformer": (32, 8)}
 TIMED_EPOCHS = 3
 
 
@@ -115,7 +115,9 @@ def main():
         runs = {contender: [] for contender in CONTENDERS if contender in wanted}
         for _ in range(given.rounds):
             for contender, results in runs.items():
-                results.append(in_own_process(__file__, CONTENDERS[contender][0], name, contender))
+                engine, stock = CONTENDERS[contender]
+                retries = 3 if stock else 0
+                results.append(in_own_process(__file__, engine, name, contender, retries=retries))
         for engine in given.engines:
             ours, theirs = ([run["speed"] for run in runs[c]] for c in (engine, PEERS[engine]))
             losses = runs[engine][0]["loss"], runs[PEERS[engine]][0]["loss"]

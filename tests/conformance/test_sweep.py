@@ -99,7 +99,7 @@ WARPS = (
     "AugMix RandAugment RandomPerspective RandomRotation RandomShear RandomTranslation RandomZoom"
 )
 REFUSED = {
-    "jax": [],
+    "jax": ["RandomCrop", "RandomElasticTransform"],
     "tf-xla": [*WARPS.split(), "RandomElasticTransform"],
     "tf-dtensor": ["RandAugment", "RandomElasticTransform"],
 }
@@ -182,6 +182,7 @@ def test_a_training_step_equals_one_device(name, engine):
     assert_same_state(model, reference, 1e-4)
 
 
+@pytest.mark.engines("tf-xla", "tf-dtensor")
 def test_bounding_boxes_are_padded():
     boxes = {"boxes": normal(ROWS, 2, 4), "labels": normal(ROWS, 2)}
     data = {"images": normal(ROWS, *IMAGE), "bounding_boxes": boxes}

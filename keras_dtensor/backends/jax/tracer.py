@@ -14,6 +14,9 @@ from ..cell import Cell
 from ..protocols import Batch, PureStep, StepFunction, tracing
 from ..xla.arrays import sharding
 
+# Keras re-raises JAX's errors under other types, and garbles those about tracers.
+_NEEDS_VALUES = ("Slice entries must be static", "_error_repr")
+
 
 class JaxTrace:
     def __init__(self, mesh: Mesh, values: dict[Cell, Any]) -> None:
@@ -75,6 +78,13 @@ def _record(function: StepFunction, batch: Batch, cells: list[Cell]) -> tuple[An
         tracing.current = JaxTrace(batch.mesh, values)
         try:
             outputs = function(inputs)
+        except Exception as error:
+            if not any(sign in str(error) for sign in _NEEDS_VALUES):
+                raise
+            raise EngineError(
+                "JAX can't compile this step: a layer needs a value in Python, or has a shape that "
+                "depends on the data. Move a preprocessing layer to the input pipeline."
+            ) from error
         finally:
             tracing.current = None
         return [values[cell] for cell in cells], outputs
