@@ -62,7 +62,7 @@ def _distance(begin: Any, end: Any) -> int | None:
 
 def _strided(op: tf.Operation, shape: list[int], bounds: Any) -> tuple[Window, list[int]] | None:
     """The window of a strided slice, and the shape of its result."""
-    entries = list(zip(*map(_entries, bounds), strict=True))
+    entries: list[Any] = list(zip(*map(_entries, bounds), strict=True))
 
     def flagged(mask: str, position: int) -> bool:
         return bool(op.get_attr(f"{mask}_mask") >> position & 1)
@@ -90,11 +90,14 @@ def _strided(op: tf.Operation, shape: list[int], bounds: Any) -> tuple[Window, l
             start = begin % length
             window.append((start, 1) if tf.is_tensor(start) else range(start, start + 1))
             continue
-        begin, end = (None if flagged(m, i) else b for m, b in (("begin", begin), ("end", end)))
+        if flagged("begin", i):
+            begin = None
+        if flagged("end", i):
+            end = None
         if not any(map(tf.is_tensor, (begin, end, stride))):
             window.append(range(length)[begin:end:stride])
         elif not tf.is_tensor(stride) and stride == 1 and (count := _distance(begin, end)):
-            window.append((begin % length, count))
+            window.append((tf.math.floormod(begin, length), count))
         else:
             return None
         result.append(_count(window[-1]))
