@@ -407,3 +407,30 @@ def test_what_can_not_be_run_is_refused_with_a_remedy():
     tf = pytest.importorskip("tensorflow")
     with pytest.raises(ValueError, match=r"ragged.*to_tensor"):
         mlp().predict(tf.ragged.constant([[1.0], [1.0, 2.0]]), distribution=kd.DataParallel())
+
+
+def test_a_custom_step_may_log_a_variable():
+    class Logging(keras.Sequential):
+        def compute_metrics(self, *args, **kwargs):
+            return {
+                **super().compute_metrics(*args, **kwargs),
+                "rate": self.optimizer.learning_rate,
+            }
+
+    model = Logging([keras.Input((8,)), layers.Dense(4)])
+    model.compile(keras.optimizers.SGD(0.25), "mse")
+    history = model.fit(X[:4], Y[:4], verbose=0, distribution=kd.DataParallel()).history
+    assert history["rate"] == [0.25]
+
+
+def test_the_next_batch_is_fetched_while_a_step_runs():
+    fetched, seen = [], []
+
+    class Counted(Rows):
+        def __getitem__(self, index):
+            fetched.append(index)
+            return super().__getitem__(index)
+
+    watch = callbacks.LambdaCallback(on_train_batch_end=lambda *_: seen.append(fetched[-1]))
+    mlp().fit(Counted(), shuffle=False, verbose=0, callbacks=[watch], distribution=megatron())
+    assert seen == [1, 2, 2]

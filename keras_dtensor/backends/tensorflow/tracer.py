@@ -104,7 +104,7 @@ class GraphTrace:
         self.on_host.clear()
         tracing.current = self
         try:
-            return function(inputs)
+            return [tf.convert_to_tensor(output) for output in function(inputs)]
         finally:
             tracing.current = None
 
