@@ -230,7 +230,6 @@ def test_tensorflow_graphs():
     def function(x, y):
         (copied,) = private.copy_op(tf.negative(x).op, [x])
         private.set_input(copied.op, 0, y)
-        assert private.mark(x, "text").op.get_attr("layout") == b"text"
         assert private.is_stateful(tf.raw_ops.RandomShuffle(value=x).op)
         assert not private.is_stateful(copied.op)
         listed = tf.raw_ops.TensorListFromTensor(tensor=x, element_shape=tf.constant([], tf.int32))
@@ -247,6 +246,8 @@ def test_tensorflow_graphs():
         assert "Sin" in [op.type for op in inner.get_operations()]
         return copied
 
+    with tf.Graph().as_default():
+        assert private.mark(tf.ones(1), "text").op.get_attr("layout") == b"text"
     spec = tf.TensorSpec([1])
     concrete = tf.function(function, autograph=False).get_concrete_function(spec, spec)
     assert_close(private.flat_caller(concrete)([tf.ones(1), tf.ones(1) * 2])[0], np.array([-2.0]))

@@ -47,7 +47,7 @@ OPTIONS = {
 
 @pytest.mark.parametrize(("option", "mesh"), on_each_mesh(OPTIONS))
 def test_optimizer_options_equal_one_device(option, mesh):
-    scale = 30 if option == "overflow" else 1
+    scale = 1e4 if option == "overflow" else 1  # far enough that every step overflows
     assert_fits_alike(lambda: mlp(OPTIONS[option]()), spread(mesh), X, Y * scale, batch_size=4)
 
 

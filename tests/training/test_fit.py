@@ -431,6 +431,6 @@ def test_the_next_batch_is_fetched_while_a_step_runs():
             fetched.append(index)
             return super().__getitem__(index)
 
-    watch = callbacks.LambdaCallback(on_train_batch_end=lambda *_: seen.append(fetched[-1]))
+    watch = callbacks.LambdaCallback(on_train_batch_end=lambda *_, **__: seen.append(fetched[-1]))
     mlp().fit(Counted(), shuffle=False, verbose=0, callbacks=[watch], distribution=megatron())
     assert seen == [1, 2, 2]

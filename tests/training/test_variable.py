@@ -156,7 +156,10 @@ def test_a_256_mb_table_is_built_loaded_and_resharded_without_ever_being_whole(t
     def peak_of(action):
         tracemalloc.start()
         try:
-            return action(), tracemalloc.get_traced_memory()[1] / 2**28
+            result = action()
+            kept, peak = tracemalloc.get_traced_memory()
+            assert peak >= 2**26
+            return result, (peak - kept) / 2**28  # an engine may adopt the blocks as its shards
         finally:
             tracemalloc.stop()
 
@@ -172,7 +175,7 @@ def test_a_256_mb_table_is_built_loaded_and_resharded_without_ever_being_whole(t
     columns = kd.ModelParallel(kd.LayoutMap(ROWS.mesh, {"embeddings": (None, "model")}))
     _, resharding = peak_of(lambda: kd.distribute(model, columns))
     # Every block passes through NumPy, whose allocations these are.
-    assert all(0.24 < peak < 0.6 for peak in (building, loading, resharding)), (
+    assert all(peak < 0.6 for peak in (building, loading, resharding)), (
         building,
         loading,
         resharding,

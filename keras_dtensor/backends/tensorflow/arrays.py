@@ -15,6 +15,8 @@ from ...sharding.blocks import Shard, Source
 from ...sharding.layout import Shape, names_in
 from . import _compat
 
+LARGE_BLOCK = 2**24
+
 _device_type = "CPU"
 
 
@@ -92,6 +94,9 @@ def cut(shape: Shape, layout: Layout, source: Source) -> list[tf.Tensor]:
     for block, positions in blocks.cut(shape, layout, source):
         with tf.device("CPU:0"):
             tensor = tf.convert_to_tensor(block)
+            if block.nbytes >= LARGE_BLOCK:
+                # TensorFlow holds on to the NumPy block until this first tensor is gone.
+                tensor = tf.raw_ops.DeepCopy(x=tensor)
         del block
         for position in positions:
             components[position] = tensor

@@ -73,6 +73,8 @@ class DTensorProgram:
             return outputs
 
         concrete = run.get_concrete_function(*(tf.TensorSpec(*spec) for spec in batch.specs))
+        if not concrete.outputs and not step.written:
+            return lambda _: []  # DTensor refuses a program that does nothing
         return _compat.flat_caller(concrete)
 
     def _input_layout(self, batch: Batch, spec: Spec) -> Layout:

@@ -67,7 +67,8 @@ class Replay:
         known = constant(holds)
         if known is None or not np.all(known):
             self.faults.append(message)
-            failed = tf.where(tf.reduce_all(holds), 0, len(self.faults))
+            holds = holds if holds.shape.rank == 0 else tf.reduce_all(holds)
+            failed = tf.where(holds, 0, len(self.faults))
             self.state[FAULT] = tf.where(self.state[FAULT] > 0, self.state[FAULT], failed)
 
     def keep_if_faulty(self, old: list[Any], new: list[Any]) -> list[Any]:

@@ -100,7 +100,7 @@ class VisibleStore:
                 self._handles = dtensor.unpack(made.handle)
                 return
             # Device by device, because DTensor compiles even an assignment.
-            for handle, component in zip(self._handles, dtensor.unpack(value), strict=True):
+            for handle, component in zip(self._idle_handles(), dtensor.unpack(value), strict=True):
                 tf.raw_ops.AssignVariableOp(resource=handle, value=component)
 
     def shards(self) -> list[Shard]:
@@ -112,13 +112,18 @@ class VisibleStore:
             for position, where in enumerate(indices)
         ]
 
+    def _idle_handles(self) -> list[Any]:
+        """Ops on one device's handle would overtake those that DTensor still has queued."""
+        _compat.wait()
+        return self._handles
+
     def _components(self) -> list[tf.Tensor]:
         dtype = self.variable.dtype
-        return [tf.raw_ops.ReadVariableOp(resource=h, dtype=dtype) for h in self._handles]
+        return [tf.raw_ops.ReadVariableOp(resource=h, dtype=dtype) for h in self._idle_handles()]
 
     def release(self) -> None:
         with tf.init_scope():
-            for handle in self._handles:
+            for handle in self._idle_handles():
                 tf.raw_ops.AssignVariableOp(resource=handle, value=np.empty(0, self.spec.dtype))
 
 
