@@ -132,7 +132,7 @@ def _calls(model, x):
 
 
 def _megatron_outputs(model, x):
-    from keras_dtensor.training.structure import walk
+    from keras_dtensor.variables.structure import walk
 
     paths = kd.plan(model, kd.DataParallel()).layer_paths
     calls, rows = _calls(model, x), len(keras.tree.flatten(x)[0])

@@ -4,7 +4,8 @@ from unittest import mock
 
 import keras_dtensor as kd
 from keras_dtensor import _compat, backends
-from keras_dtensor.training import dry_runs, loops, trees
+from keras_dtensor.data import trees
+from keras_dtensor.training import dry_runs, loops
 from keras_dtensor.training.session import session_of
 
 

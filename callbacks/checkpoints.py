@@ -14,7 +14,7 @@ import keras
 
 from keras_dtensor import _compat, cluster
 from keras_dtensor.checkpoint import snapshot
-from keras_dtensor.checkpoint.keeper import Keeper
+from keras_dtensor.checkpoint.manager import Keeper
 from keras_dtensor.checkpoint.manifest import Score
 from keras_dtensor.checkpoint.storage import Folder
 from keras_dtensor.training.run import Resumable, Run

@@ -8,8 +8,9 @@ from numbers import Real
 from typing import Any
 
 from keras_dtensor import backends, cluster
+from keras_dtensor.parallel.auto import distribution
 from keras_dtensor.sharding.plan import layer_of
-from keras_dtensor.training import automatic, work
+from keras_dtensor.training import work
 from keras_dtensor.training.meter import Meter, Metered
 from keras_dtensor.training.session import Compiled, Given, session_of
 
@@ -65,7 +66,7 @@ class Throughput(Metered):
         plan, memory = self._session.plan, compiled.program.memory_bytes()
         problem = self._session.survey(*given, {layer_of(key) for key, _ in plan.outputs})
         if memory is None:
-            plan = automatic.estimated(plan, problem, automatic.profile_for(None))
+            plan = distribution.estimated(plan, problem, distribution.profile_for(None))
             assert plan.estimate is not None
             memory = plan.estimate.memory_bytes
         if self.flops_per_sample:

@@ -11,6 +11,9 @@ if not _is_command():  # the launcher starts at once, and needs no Keras backend
     from .checkpoint.api import restore, save
     from .checkpoint.errors import CheckpointError
     from .cluster import ClusterError
+    from .data.rows import input_shard, per_process
+    from .parallel.auto.distribution import AutoParallel
+    from .parallel.distributions import DataParallel, FullySharded, ModelParallel
     from .planner.profiles import DeviceProfile
     from .runtime import barrier, client_id, initialize, num_clients, shutdown, shutdown_tpu_system
     from .sharding import EngineError, Layout, LayoutError, LayoutMap, Mesh, Plan
@@ -27,14 +30,11 @@ if not _is_command():  # the launcher starts at once, and needs no Keras backend
         to_numpy,
         unpack,
     )
-    from .training.annotating import annotate
     from .training.api import distribute
-    from .training.automatic import AutoParallel
-    from .training.creation import weightless
-    from .training.distributions import DataParallel, FullySharded, ModelParallel
     from .training.dry_runs import plan
-    from .training.rows import input_shard, per_process
-    from .training.variable import Variable
+    from .variables.annotating import annotate
+    from .variables.creation import weightless
+    from .variables.variable import Variable
 
 __all__ = [
     "AutoParallel",

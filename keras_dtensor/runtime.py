@@ -9,15 +9,17 @@ from typing import Any
 
 import keras
 
-from . import backends, cluster, tensor_hooks
+from . import backends, cluster
 from .backends import system, tensors
 from .backends._compat import without_autograph
 from .backends.protocols import tracing
 from .cluster import environment
 from .embedding import hooks as table_hooks
+from .integration import patches
+from .integration import tensors as tensor_hooks
 from .scope import hooks as scope_hooks
 from .sharding import mesh
-from .training import hooks, hosts, session
+from .training import hosts, session
 
 _settings: tuple[int | None, str] | None = None
 
@@ -68,7 +70,7 @@ def initialize(
             cluster.join(found, timeout, use_gpus=not virtual_cpus)
     _start(chosen, virtual_cpus)
     table_hooks.install()
-    hooks.install()
+    patches.install()
     scope_hooks.install()
     tensor_hooks.install()
     tensors.start()
@@ -114,7 +116,7 @@ def shutdown() -> None:
         return
     if tracing.current is not None or backends.current().is_tracing():
         raise RuntimeError("kd.shutdown() can't run inside a traced function. Call it outside.")
-    hooks.remove()
+    patches.remove()
     tensors.stop()
     session.forget_all_programs()
     backends.stop()

@@ -13,18 +13,19 @@ import keras
 import numpy as np
 
 from . import _compat, backends, cluster
-from .backends import tensors, transfer
+from .backends import tensors
 from .backends._compat import without_autograph
 from .backends.protocols import FREE, Spec, tracing
+from .backends.storage import transfer
+from .backends.storage.transfer import Scattered
 from .backends.tensors import Target
-from .backends.transfer import Scattered
+from .parallel.distributions import Choice, active
+from .parallel.planning import checked
 from .sharding import Axes, Layout, LayoutError, Mesh, blocks, native
 from .sharding.blocks import Shard, Source
 from .sharding.layout import Shape, as_layout, names_in, show_axes
 from .sharding.sizes import show_bytes
-from .training.distributions import Choice, active
-from .training.planning import checked
-from .training.variable import is_sharded
+from .variables.variable import is_sharded
 
 # From this size on, a tensor that is replicated on another mesh travels there in pieces.
 PIECEMEAL_BYTES = 2**20

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import keras
 
-from keras_dtensor.training import annotating
+from keras_dtensor.variables import annotating
 
 
 class Annotated:

@@ -10,13 +10,13 @@ import numpy as np
 
 from keras_dtensor import _compat, backends
 from keras_dtensor.backends.protocols import tracing
+from keras_dtensor.data.ragged import Padder
 from keras_dtensor.embedding import config, lookups, requests
 from keras_dtensor.embedding.config import FeatureConfig, TableConfig
 from keras_dtensor.embedding.queues import MODES, Queue
 from keras_dtensor.embedding.stacks import Tables
-from keras_dtensor.training.bags import Padder
 from keras_dtensor.training.session import is_suspended
-from keras_dtensor.training.tables import TableLayer
+from keras_dtensor.variables.tables import TableLayer
 
 
 @keras.saving.register_keras_serializable("keras_dtensor")

@@ -31,7 +31,7 @@ CORE = {
     "cluster/test_environment.py": JAX,
     "sharding/test_compat.py": JAX,
     "sharding/test_values.py": JAX,
-    "training/test_planning.py": JAX,
+    "parallel/test_planning.py": JAX,
     # Each feature once
     "backends/test_compiled_steps.py": JAX | XLA,
     "backends/test_fused_attention.py": JAX,
@@ -48,10 +48,10 @@ CORE = {
     "scope/test_placement.py::test_a_distribution_splits_weights": ALL,
     "scope/test_views.py::test_fit_differentiates": ALL,
     "tensors/test_tensors.py::test_dtypes_are_kept": JAX | DTENSOR,
-    "training/test_copies.py::test_copies_keep": JAX | DTENSOR,
+    "variables/test_copies.py::test_copies_keep": JAX | DTENSOR,
     "training/test_fit.py::test_fully_sharded_stages": JAX,
     "training/test_step_cache.py": JAX,
-    "training/test_unlisted.py::test_a_stateful_rnn_carries": JAX,
+    "variables/test_captures.py::test_a_stateful_rnn_carries": JAX,
 }
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from ..sharding import EngineError
 
 if TYPE_CHECKING:
-    from .cell import Cell
+    from .storage.cell import Cell
 
 NESTED = (
     "a ShardedEmbedding is called or updated inside a loop, a branch or a recomputed function. "

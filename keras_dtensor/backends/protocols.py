@@ -14,11 +14,11 @@ from ..sharding import Layout, Mesh
 from ..sharding.blocks import Shard, Source
 from ..sharding.layout import Axes, Shape
 from .effects import Effects
-from .graph import Graph
-from .transfer import Scattered
+from .passes.graph import Graph
+from .storage.transfer import Scattered
 
 if TYPE_CHECKING:
-    from .cell import Cell
+    from .storage.cell import Cell
 
 # In the axes of a pin: the engine may split this dimension as it likes.
 FREE = "?"

@@ -13,8 +13,8 @@ from .. import cluster
 from ..sharding import blocks
 from ..sharding.blocks import Shard
 from ..sharding.layout import Shape
-from ..training.structure import walk
-from ..training.variable import is_sharded, shape_of
+from ..variables.structure import walk
+from ..variables.variable import is_sharded, shape_of
 from .errors import CheckpointError
 from .manifest import Manifest
 from .zarr import BFLOAT16

@@ -12,9 +12,9 @@ import safetensors
 
 from ..sharding import blocks
 from ..sharding.layout import Index
-from ..training.scopes import bare_path
-from ..training.structure import walk
-from ..training.variable import shape_of
+from ..variables.scopes import bare_path
+from ..variables.structure import walk
+from ..variables.variable import shape_of
 from .errors import CheckpointError
 from .exporting import DTYPES, KEYS, LAYERS
 from .manifest import Manifest, Variable, parse_layers

@@ -12,9 +12,9 @@ import keras
 import numpy as np
 
 from .. import _compat
-from ..training.scopes import bare_path
-from ..training.structure import Entry, Structure, walk
-from ..training.variable import dtype_of, shape_of
+from ..variables.scopes import bare_path
+from ..variables.structure import Entry, Structure, walk
+from ..variables.variable import dtype_of, shape_of
 from . import manifest
 from .errors import CheckpointError
 from .manifest import Manifest, Variable

@@ -14,7 +14,7 @@ from ..backends.protocols import Spec
 from ..backends.tensor_bundles import Bundle
 from ..sharding import blocks
 from ..sharding.blocks import Source
-from ..training.variable import is_sharded
+from ..variables.variable import is_sharded
 from . import api, manifest, snapshot
 from .errors import CheckpointError
 from .manifest import Manifest

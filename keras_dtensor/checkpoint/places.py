@@ -16,9 +16,9 @@ from typing import TypeVar
 import keras
 
 from ..sharding.layout import Shape
-from ..training.scopes import bare_path
-from ..training.structure import Structure
-from ..training.variable import shape_of
+from ..variables.scopes import bare_path
+from ..variables.structure import Structure
+from ..variables.variable import shape_of
 from .manifest import Manifest
 
 _KEY = re.compile(r"((?:layers/\d+/)*)(.*)", re.DOTALL)

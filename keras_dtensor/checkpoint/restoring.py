@@ -15,8 +15,8 @@ from ..sharding import blocks
 from ..sharding.blocks import Shard
 from ..sharding.layout import Index
 from ..training import api
-from ..training.structure import walk
-from ..training.variable import dtype_of, is_sharded
+from ..variables.structure import walk
+from ..variables.variable import dtype_of, is_sharded
 from . import divergence, matching
 from .manifest import Manifest, Variable
 from .reading import Pending, in_every_process

@@ -14,9 +14,9 @@ from .. import _compat, cluster
 from ..sharding import blocks
 from ..sharding.blocks import Shard
 from ..sharding.layout import Shape
-from ..training.scopes import bare_path
-from ..training.structure import Structure, walk
-from ..training.variable import dtype_of, is_sharded, shape_of
+from ..variables.scopes import bare_path
+from ..variables.structure import Structure, walk
+from ..variables.variable import dtype_of, is_sharded, shape_of
 from . import divergence, manifest, places
 from .manifest import Manifest, Piece
 from .zarr import BFLOAT16

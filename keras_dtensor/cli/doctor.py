@@ -57,8 +57,8 @@ def _sum_over_devices(count: int) -> int:
     import keras
     import numpy as np
 
+    from ..parallel.distributions import DataParallel
     from ..training.api import distribute
-    from ..training.distributions import DataParallel
 
     row = keras.Input((1,), dtype="int32")
     model = distribute(keras.Model(row, keras.ops.sum(row, axis=0)), DataParallel())

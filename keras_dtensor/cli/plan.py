@@ -48,12 +48,14 @@ def run(given: argparse.Namespace) -> int:
             raise ValueError(f"can't write {path}: there is no folder {path.parent}.")
 
     from .. import runtime
-    from ..training import automatic, creation, dry_runs
+    from ..parallel.auto import distribution
+    from ..training import dry_runs
+    from ..variables import creation
 
     runtime.initialize()  # a mesh in a file may have a size of -1
     rules = LayoutMap.load(given.layout_map) if given.layout_map else None
     checked = Plan.load(given.check) if given.check else None
-    auto = automatic.AutoParallel(
+    auto = distribution.AutoParallel(
         given.mesh and Mesh(given.mesh),
         given.memory_limit,
         rules,

@@ -20,7 +20,7 @@ from .errors import ClusterError
 from .exits import Exits
 
 if TYPE_CHECKING:
-    from .link import Link
+    from .client import Link
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ _gates = itertools.count()
 
 def join(cluster: Cluster, timeout: float, use_gpus: bool) -> None:
     """Wait for every process, and stay tied to them for the life of this one."""
-    from .link import Link  # asyncio is slow to import
+    from .client import Link  # asyncio is slow to import
 
     global job, _link
     listed = cluster.servers[cluster.rank] if cluster.servers else None

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from .errors import PEER_FAILED, raised
 
 if TYPE_CHECKING:
-    from .link import Link
+    from .client import Link
 
 # A lost peer also breaks collectives. This long a wait tells that from a failure of one's own.
 GRACE_SECONDS = 0.5

@@ -19,7 +19,7 @@ from ..checkpoint import manifest, named
 from ..checkpoint.errors import CheckpointError
 from ..checkpoint.storage import Folder
 from ..training import api
-from ..training.structure import walk
+from ..variables.structure import walk
 from .layouts import Mesh
 from .saving import text_of
 from .system import start

@@ -11,9 +11,9 @@ from .. import _compat, backends, tensors
 from ..backends import system
 from ..backends._compat import without_autograph
 from ..backends.tensors import off_mesh
+from ..parallel.planning import OWN_AXES
 from ..sharding import LayoutError
-from ..training.planning import OWN_AXES
-from ..training.variable import is_sharded
+from ..variables.variable import is_sharded
 from . import operations
 
 

@@ -11,8 +11,8 @@ import keras
 
 from .. import _compat
 from ..backends.protocols import tracing
-from ..training.hooks import Function, patch
-from ..training.tables import SLOT_OF
+from ..integration.patches import Function, patch
+from ..variables.tables import SLOT_OF
 from . import optimizers, updates
 from .stacks import ANCHOR_OF
 

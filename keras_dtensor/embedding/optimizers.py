@@ -9,8 +9,8 @@ import keras
 from keras import ops
 
 from .. import _compat
-from ..training import creation
-from ..training.tables import SLOT_OF
+from ..variables import creation
+from ..variables.tables import SLOT_OF
 
 # Takes the optimizer, the rate, the rows, their gradients and their slots. Replaces the slots in
 # their dict, and gives the new rows.

@@ -13,11 +13,11 @@ import numpy as np
 
 from .. import backends, cluster
 from ..backends.protocols import tracing
-from ..training import bags, rows, trees
-from ..training.distributions import DataParallel, FullySharded, active
-from ..training.planning import ORIGIN
+from ..data import ragged, rows, trees
+from ..parallel.distributions import DataParallel, FullySharded, active
+from ..parallel.planning import ORIGIN
 from ..training.session import Session, Staged, Task, attach
-from ..training.variable import is_sharded
+from ..variables.variable import is_sharded
 from . import lookups, requests, updates
 from .config import require_one_of
 from .requests import Request
@@ -140,8 +140,10 @@ class Queue:
             if weights is not None:
                 raise ValueError("a list of ids takes no weights. Give both in dicts by feature.")
             asked = self._requests((list(map(np.asarray, batch)), None)).values()
-            batch = [bags.narrowed(r.ids, r.about, r.table.out_of_range == "error") for r in asked]
-        data = bags.Padder(self._layer)((batch, weights))
+            batch = [
+                ragged.narrowed(r.ids, r.about, r.table.out_of_range == "error") for r in asked
+            ]
+        data = ragged.Padder(self._layer)((batch, weights))
         self._requests(data)
         skeleton, arrays = trees.split(data, trees.to_host)
         return skeleton.fill(arrays)
@@ -233,7 +235,7 @@ def _joined(*parts: Any) -> Any:
             np.pad(
                 part.astype(np.promote_types(part.dtype, np.int8)),
                 end,
-                constant_values=bags.PADDING,
+                constant_values=ragged.PADDING,
             )
             for part, end in zip(parts, ends, strict=True)
         )

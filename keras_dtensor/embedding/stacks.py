@@ -11,7 +11,7 @@ from typing import Any
 import keras
 
 from .. import _compat
-from ..training.tables import IS_TABLE
+from ..variables.tables import IS_TABLE
 from . import optimizers
 from .config import FeatureConfig, TableConfig
 

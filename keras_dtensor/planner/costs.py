@@ -6,7 +6,7 @@ import collections
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ..backends.graph import Kind
+from ..backends.passes.graph import Kind
 from ..sharding.estimate import Collective
 from .dataflow import FUSED, Node, Use, Value
 from .folding import SUMMED, SUMMING, UNSUMMED, Flow, Spans, Unit

@@ -7,8 +7,8 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ..backends import remat
-from ..backends.graph import Kind, Note, Op, Tensor
+from ..backends.passes import remat
+from ..backends.passes.graph import Kind, Note, Op, Tensor
 from .problem import Problem, Weight
 
 Labels = tuple[Hashable | None, ...]

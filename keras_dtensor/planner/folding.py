@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ..backends.graph import Kind
+from ..backends.passes.graph import Kind
 from .dataflow import FUSED, Node, Use, Value
 from .problem import Problem
 

@@ -13,7 +13,7 @@ import math
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
-from ..backends.graph import Kind
+from ..backends.passes.graph import Kind
 from ..sharding import Axes, Layout
 from ..sharding.layout import Shape, names_in
 from .dataflow import Labels, Node, Use, Value

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..backends.graph import Graph
+from ..backends.passes.graph import Graph
 from ..sharding import Axes, Mesh
 from ..sharding.estimate import Estimate
 

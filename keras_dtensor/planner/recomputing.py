@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..backends.graph import Kind
+from ..backends.passes.graph import Kind
 from .dataflow import Node
 
 # An output is a waist if everything else that crosses it, such as a mask, is this small beside it.

@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 from .. import backends, cluster
 from ..backends import scopes as backend_scopes
 from ..sharding import LayoutError, sites
-from ..training import scopes
-from ..training.scopes import CONSISTENT, MIRRORED, Settings
+from ..variables import scopes
+from ..variables.scopes import CONSISTENT, MIRRORED, Settings
 from . import locating, mirroring, per_device
 from .collectives import all_gather, all_reduce, reduce_scatter
 

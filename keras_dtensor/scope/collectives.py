@@ -8,7 +8,7 @@ import keras
 from keras import ops
 
 from .. import _compat
-from ..training import scopes
+from ..variables import scopes
 from . import mirroring, per_device
 
 REDUCTIONS = ("sum", "mean", "max", "min")

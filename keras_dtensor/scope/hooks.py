@@ -7,12 +7,13 @@ from typing import Any
 import keras
 
 from .. import _compat
-from ..backends.stages.tags import HOME
-from ..training import scopes, trees
-from ..training.hooks import Function, patch
-from ..training.scopes import MIRRORED, Settings
+from ..backends.passes.tags import HOME
+from ..data import trees
+from ..integration.patches import Function, patch
 from ..training.session import is_suspended
-from ..training.variable import is_sharded
+from ..variables import scopes
+from ..variables.scopes import MIRRORED, Settings
+from ..variables.variable import is_sharded
 from . import device_random, locating, mirroring, per_device
 
 

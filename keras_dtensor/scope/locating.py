@@ -12,11 +12,12 @@ import keras
 from .. import _compat, backends, cluster
 from ..backends import tensors
 from ..backends.protocols import tracing
+from ..data import trees
+from ..parallel import placing
 from ..sharding import Layout, Mesh
 from ..sharding.mesh import usual_batch_axis
 from ..sharding.sites import Devices, Site, is_shared_evenly
 from ..tensors import relayout
-from ..training import placing, trees
 
 
 def on(devices: Devices | None, mesh: Mesh | None = None) -> AbstractContextManager[Any]:

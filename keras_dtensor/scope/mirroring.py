@@ -21,8 +21,9 @@ from .. import _compat
 from ..backends import scopes as backend_scopes
 from ..backends.protocols import FREE, tracing
 from ..backends.scopes import Peers
+from ..data import trees
+from ..parallel import constraints
 from ..sharding import Mesh
-from ..training import pins, trees
 
 
 class Device(NamedTuple):
@@ -172,7 +173,7 @@ def _run_group(
             _compat.forget_loss(owner, loss)
         return [*outputs, *map(effects.get_current_value, outcome.assigned), *effects.losses]
 
-    with pins.paused() as pinning:
+    with constraints.paused() as pinning:
 
         def spread(stack: Any) -> Any:
             if not pinning or tracing.current is None or stack.shape[0] != mesh.size:

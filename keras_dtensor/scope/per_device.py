@@ -12,12 +12,13 @@ from .. import _compat, backends
 from ..backends import scopes as backend_scopes
 from ..backends import tensors
 from ..backends.protocols import tracing
+from ..data import trees
+from ..parallel.distributions import active
 from ..sharding import Layout, Mesh
 from ..sharding.sites import Devices
 from ..tensors import relayout, to_numpy
-from ..training import scopes, trees
-from ..training.distributions import active
-from ..training.variable import is_sharded
+from ..variables import scopes
+from ..variables.variable import is_sharded
 from . import locating, mirroring
 
 

@@ -10,14 +10,15 @@ import keras
 
 from .. import _compat, cluster
 from ..cluster import ClusterError
+from ..parallel import implied
+from ..parallel.distributions import DataParallel, active, resolve
+from ..parallel.planning import ORIGIN, OWN_AXES
 from ..sharding import LayoutError, Mesh
-from . import annotating, implied, scopes, tables
-from . import variable as variables
-from .distributions import DataParallel, active, resolve
-from .planning import ORIGIN, OWN_AXES
+from ..variables import annotating, scopes, tables
+from ..variables import variable as variables
+from ..variables.structure import walk
+from ..variables.variable import is_sharded
 from .session import Session, attach, detach, is_suspended, release_unlisted, session_of, suspended
-from .structure import walk
-from .variable import is_sharded
 
 
 def distribute(model: keras.Model, distribution: Any) -> keras.Model:

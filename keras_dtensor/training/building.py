@@ -8,7 +8,7 @@ from typing import Any
 import keras
 
 from .. import _compat, backends
-from . import trees
+from ..data import trees
 from .session import Session
 
 

@@ -9,16 +9,19 @@ import keras
 import numpy as np
 
 from .. import _compat, backends
+from ..data import ragged, trees
+from ..parallel import planning
+from ..parallel.auto import distribution as automatic
+from ..parallel.auto.distribution import AutoParallel
+from ..parallel.distributions import resolve
 from ..planner.problem import Problem
 from ..planner.profiles import DeviceProfile
 from ..sharding import Plan
 from ..sharding.plan import layer_of
-from . import automatic, bags, building, planning, surveying, trees
+from ..variables.structure import walk
+from . import building, tracing
 from .api import inherited_session, require_model
-from .automatic import AutoParallel
-from .distributions import resolve
 from .session import Session, session_of
-from .structure import walk
 
 
 def plan(
@@ -89,7 +92,7 @@ def _batch(model: keras.Model, data: Any) -> tuple[Any, ...]:
     parts = keras.utils.unpack_x_y_sample_weight((data,) if is_text else data)
     if getattr(model, "preprocessor", None) is not None:  # KerasHub
         parts = keras.utils.unpack_x_y_sample_weight(model.preprocess_samples(*parts))
-    parts = bags.Padder(model)(parts[0]), *parts[1:]
+    parts = ragged.Padder(model)(parts[0]), *parts[1:]
     parts = keras.tree.map_structure(zeros, parts, none_is_leaf=False)
     return tuple(parts[: 3 if parts[2] is not None else 2 if parts[1] is not None else 1])
 
@@ -116,7 +119,7 @@ def _survey(model: keras.Model, batch: tuple[Any, ...], own: Plan) -> Problem:
         if kind == "train" and (is_stock or backend.builds_before_stepping):
             with _compat.pending_hidden():
                 _compat.build_loss_and_metrics(model, building.symbolic(batch))
-        return surveying.survey(
+        return tracing.survey(
             model,
             lambda data: backend.step(model, kind, data),
             *trees.split(batch if len(batch) > 1 else batch[0], trees.to_host),

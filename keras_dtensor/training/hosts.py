@@ -12,11 +12,11 @@ import keras
 import numpy as np
 
 from .. import _compat, cluster
-from ..backends import leading
+from ..backends.storage import leading
 from ..sharding import Plan
 from ..sharding.layout import show_axes
-from .structure import walk
-from .variable import is_sharded
+from ..variables.structure import walk
+from ..variables.variable import is_sharded
 
 Function = Callable[..., Any]
 

@@ -13,7 +13,8 @@ import numpy as np
 
 from .. import _compat, backends, cluster
 from ..backends.protocols import Result
-from . import bags, building, hosts, inputs, rows, sparse, trees
+from ..data import inputs, ragged, rows, sparse, trees
+from . import building, hosts
 from .run import Run
 from .session import Session, Staged, Task
 
@@ -44,7 +45,7 @@ def fit(
         warnings.warn(f"Limiting epochs to {limit}", stacklevel=2)
         epochs = limit
     if validation_split and validation_data is None:
-        x = bags.Padder(model)(x)
+        x = ragged.Padder(model)(x)
         (x, y, sample_weight), validation_data = _split((x, y, sample_weight), validation_split)
     if not rows.unwrap(x)[1]:
         hosts.share_generators()
@@ -196,7 +197,7 @@ def predict_on_batch(session: Session, x: Any) -> Any:
 def call(session: Session, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """`model(x)` as a compiled step. It gives ordinary tensors, with masks and added losses."""
     model = session.model
-    args, kwargs = bags.Padder(model)((args, kwargs))
+    args, kwargs = ragged.Padder(model)((args, kwargs))
     building.build_layers(session, args, kwargs)
 
     def function(given: Any) -> Any:
@@ -218,7 +219,7 @@ def _task(session: Session, kind: str) -> Task:
 
 
 def _one_batch(session: Session, x: Any, *rest: Any) -> Any:
-    return rows.one_batch(session.distribution, bags.Padder(session.model)(x), *rest)
+    return rows.one_batch(session.distribution, ragged.Padder(session.model)(x), *rest)
 
 
 def _compile_step(session: Session, data: _compat.Epochs) -> None:

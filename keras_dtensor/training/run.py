@@ -14,9 +14,9 @@ import keras
 import numpy as np
 
 from .. import _compat, cluster
+from ..data.position import Group, Position
+from ..variables.structure import walk
 from .meter import Metered
-from .position import Group, Position
-from .structure import walk
 
 
 class Resumable(keras.callbacks.Callback):

@@ -18,31 +18,24 @@ from .. import _compat, backends, cluster
 from ..backends.effects import Bypassed
 from ..backends.protocols import Batch, Program, Result, Spec
 from ..backends.tensors import off_mesh
+from ..data import keys, trees
+from ..data.rows import Comparison
+from ..parallel import placing, planning
+from ..parallel.auto import distribution as automatic
+from ..parallel.auto.distribution import AutoParallel
+from ..parallel.auto.replanning import STEPS, Pilot
+from ..parallel.constraints import Pins
+from ..parallel.distributions import DataParallel, Distribution, FullySharded
+from ..parallel.planning import ORIGIN, OWN_AXES, Origin
 from ..planner.problem import Problem
 from ..sharding import EngineError, Layout, LayoutError, Plan
 from ..sharding.sizes import show_bytes
-from . import (
-    annotating,
-    automatic,
-    hosts,
-    keys,
-    placing,
-    planning,
-    retracing,
-    scopes,
-    surveying,
-    trees,
-)
-from . import variable as variables
-from .automatic import AutoParallel
-from .distributions import DataParallel, Distribution, FullySharded
-from .pilot import STEPS, Pilot
-from .pins import Pins
-from .planning import ORIGIN, OWN_AXES, Origin
-from .rows import Comparison
-from .structure import Structure, unlisted_variables, walk
-from .unlisted import Captures
-from .variable import is_sharded
+from ..variables import annotating, scopes
+from ..variables import variable as variables
+from ..variables.captures import Captures
+from ..variables.structure import Structure, unlisted_variables, walk
+from ..variables.variable import is_sharded
+from . import hosts, retracing, tracing
 
 # A short batch that needs this much more working memory than a full one is worth a warning.
 SHORT_BATCH_RATIO, SHORT_BATCH_BYTES = 1.25, 2**23
@@ -204,7 +197,7 @@ class Session:
     ) -> Problem:
         with self._policy(self._structure, self.distribution).scope():
             given = task.function, skeleton, arrays, self.engine, laid_out
-            return surveying.survey(self.model, *given)
+            return tracing.survey(self.model, *given)
 
     def _policy(self, structure: Structure, distribution: Distribution) -> Distribution:
         """What decides the layouts: `distribution`, or the plan that it has led to."""

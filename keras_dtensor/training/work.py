@@ -12,8 +12,8 @@ from keras import ops
 from .. import backends, cluster
 from ..backends.protocols import Batch, Spec
 from ..planner.problem import Problem
+from ..variables.structure import walk
 from .session import Session
-from .structure import walk
 
 # The side of the matrices, and how many products make one run.
 _ON_CPUS, _ON_ACCELERATORS = (512, 4), (4096, 32)

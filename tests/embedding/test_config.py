@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from keras import optimizers
 
 import keras_dtensor as kd
+from keras_dtensor.data.ragged import Padder
 from keras_dtensor.embedding import FeatureConfig, TableConfig
-from keras_dtensor.training.bags import Padder
 
 from ..support import assert_close, integers, normal
 from .reference import Reference, bags, model_of, one_table

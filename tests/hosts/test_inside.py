@@ -11,7 +11,7 @@ import tensorflow as tf
 
 import keras_dtensor as kd
 from keras_dtensor import cluster
-from keras_dtensor.backends import transfer
+from keras_dtensor.backends.storage import transfer
 
 from ..support import (
     MESHES,

@@ -13,14 +13,14 @@ import numpy as np
 from ... import cluster
 from ...sharding import Layout, Mesh, blocks
 from ...sharding.blocks import Source
-from .. import transfer
-from ..cell import Cell
-from ..graph import Graph
+from ..passes.graph import Graph
 from ..protocols import Batch, Program, Spec, StepFunction
+from ..storage import transfer
+from ..storage.cell import Cell
 from ..xla import _compat, arrays, debugging, settings
 from ..xla.arrays import XlaStore
 from ..xla.executor import XlaProgram
-from . import attention, stages, survey, tracer
+from . import attention, stages, to_graph, tracer
 
 
 class Adapter:
@@ -116,7 +116,7 @@ class Adapter:
         self, function: StepFunction, batch: Batch, cells: Sequence[Cell], engine: str
     ) -> Graph:
         with _refusing_debuggers():
-            return survey.read(*tracer.record(function, batch, cells)[:2])
+            return to_graph.read(*tracer.record(function, batch, cells)[:2])
 
     def shutdown(self) -> None:
         jax.clear_caches()

@@ -9,7 +9,7 @@ import jax
 from jax.extend.core import Literal, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
-from .. import remat
+from ..passes import remat
 from ..xla.arrays import devices
 
 # The primitives that only call a jaxpr. From JAX 0.11 on, "closed_call" is "eval_jaxpr".

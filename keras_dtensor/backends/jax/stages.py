@@ -1,4 +1,4 @@
-"""Flattens a step for `stages.cutting`, and evaluates the stages."""
+"""Flattens a step for `passes.partition`, and evaluates the stages."""
 
 from __future__ import annotations
 
@@ -16,9 +16,10 @@ from jax.interpreters import mlir
 
 from ...sharding import Mesh
 from ...sharding.sites import Devices
+from .. import chain
+from ..passes import tags
+from ..passes.partition import Flat, Op, Stage
 from ..protocols import Batch, PureStep, Spec
-from ..stages import chain, tags
-from ..stages.cutting import Flat, Op, Stage
 from ..xla import arrays
 from ..xla.debugging import ON_ONE_DEVICE
 from ..xla.stages import XlaRunner

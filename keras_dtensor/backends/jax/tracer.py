@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 
 from ...sharding import Axes, EngineError
-from ..cell import Cell
 from ..effects import NESTED, Effects
-from ..graph import Note
+from ..passes.graph import Note
 from ..protocols import Batch, PureStep, StepFunction, tracing
+from ..storage.cell import Cell
 from ..xla.arrays import sharding
-from . import marks, pins
+from . import constraints, marks
 
 # Keras re-raises JAX's errors under other types, and garbles those about tracers.
 _NEEDS_VALUES = ("Slice entries must be static", "_error_repr")
@@ -45,7 +45,7 @@ class JaxTrace:
 
     def pin(self, tensor: Any, axes: Axes) -> Any:
         if isinstance(tensor, jax.Array) and self._in_stages:
-            return pins.pin.bind(tensor, axes=axes)
+            return constraints.pin.bind(tensor, axes=axes)
         if not isinstance(tensor, jax.Array) or self._mesh.size == 1:  # it may be sparse
             return tensor
         return jax.lax.with_sharding_constraint(tensor, sharding(self._mesh, axes))

@@ -1,7 +1,7 @@
 """Keras on TensorFlow.
 
-A step is traced once (`tracer`), rewritten as a pure graph (`replay`), and run by native DTensor
-(`dtensor_executor`) or, if JAX is installed, by XLA (`xla_executor`).
+A step is traced once (`tracer`), rewritten as a pure graph (`functionalize`), and run by native
+DTensor (`dtensor`) or, if JAX is installed, by XLA (`xla_executor`).
 """
 
 from .adapter import Adapter

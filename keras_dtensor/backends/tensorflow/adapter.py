@@ -18,11 +18,11 @@ from ... import cluster
 from ...sharding import Layout, Mesh, blocks
 from ...sharding.blocks import Source
 from .. import has_jax
-from ..cell import Cell
-from ..graph import Graph
+from ..passes.graph import Graph
 from ..protocols import Batch, Program, Spec, StepFunction
-from . import _compat, arrays, stages, survey, tracer
-from .dtensor_executor import DTensorProgram
+from ..storage.cell import Cell
+from . import _compat, arrays, stages, to_graph, tracer
+from .dtensor.executor import DTensorProgram
 from .programs import GraphProgram, GraphStep
 from .stores import Absent, Identity, RemoteStore, VisibleStore, working_kind
 
@@ -158,7 +158,7 @@ class Adapter:
     def survey(
         self, function: StepFunction, batch: Batch, cells: Sequence[Cell], engine: str
     ) -> Graph:
-        return survey.read(GraphStep(function, batch), batch, engine)
+        return to_graph.read(GraphStep(function, batch), batch, engine)
 
     def shutdown(self) -> None:
         self._unhook()

@@ -16,7 +16,7 @@ from ...sharding import Layout, Mesh, blocks
 from ...sharding.blocks import Shard, Source
 from ...sharding.layout import Shape, names_in
 from ...sharding.sites import Site
-from .. import transfer
+from ..storage import transfer
 from . import _compat, hosts
 
 LARGE_BLOCK = 2**24

@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from ..graph import Note
+from ..passes.graph import Note
 from . import _compat
 from .tracer import HOST
 

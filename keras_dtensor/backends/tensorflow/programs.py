@@ -12,12 +12,12 @@ import numpy as np
 import tensorflow as tf
 
 from ... import cluster
-from ..cell import Cell
 from ..protocols import Batch, Input, Program, Result, Spec, StepFunction
-from ..transfer import digest
+from ..storage.cell import Cell
+from ..storage.transfer import digest
 from . import arrays, graphs, tracer
+from .functionalize import Handle, Replay, lift
 from .graphs import Graphs
-from .replay import Handle, Replay, lift
 from .rules import FAULT, STREAM, known
 
 

@@ -12,7 +12,7 @@ import tensorflow as tf
 from . import streams
 
 if TYPE_CHECKING:
-    from .replay import Replay
+    from .functionalize import Replay
 
 # Keys in `Replay.state`, beside the variables.
 FAULT, STREAM = "fault", "stream"

@@ -11,7 +11,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from ..graph import Labels, Signature, reshaped
+from ..passes.graph import Labels, Signature, reshaped
 
 ELEMENTWISE = frozenset(
     """

@@ -1,4 +1,4 @@
-"""Flattens a step for `stages.cutting`, for both engines."""
+"""Flattens a step for `passes.partition`, for both engines."""
 
 from __future__ import annotations
 
@@ -11,14 +11,15 @@ import numpy as np
 import tensorflow as tf
 
 from ...sharding import Axes, EngineError, Mesh
+from .. import chain
+from ..passes import tags
+from ..passes.partition import Flat, Op, Stage
 from ..protocols import Batch, Spec
-from ..stages import chain, tags
-from ..stages.cutting import Flat, Op, Stage
 from . import _compat, arrays, graphs
-from .dtensor_stages import DTensorRunner
+from .dtensor.stages import DTensorRunner
+from .functionalize import Handle, Replay, lift
 from .graphs import Graphs
 from .programs import GraphStep
-from .replay import Handle, Replay, lift
 
 
 class _Flattening(Replay):

@@ -13,9 +13,9 @@ from tensorflow.experimental import dtensor
 from ...sharding import Layout, blocks
 from ...sharding.blocks import Shard, Source
 from ...sharding.layout import Shape, names_in
-from .. import transfer
-from ..cell import Cell
 from ..protocols import Spec
+from ..storage import transfer
+from ..storage.cell import Cell
 from ..tensors import off_mesh
 from . import _compat
 from .arrays import cut, from_shards, native_layout, owners, packed, shards, source, to_numpy, view

@@ -15,10 +15,10 @@ import numpy as np
 import tensorflow as tf
 
 from ...sharding import Axes, EngineError
-from ..cell import Cell
 from ..effects import NESTED, Bypassed, Effects
-from ..graph import Note
+from ..passes.graph import Note
 from ..protocols import Batch, Spec, StepFunction, tracing
+from ..storage.cell import Cell
 from . import _compat
 
 # The mark on a tensor that the host computes. The others are JSON: a pin's axes, or a `Note`.

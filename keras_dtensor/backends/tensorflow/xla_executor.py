@@ -14,8 +14,8 @@ from ..xla._compat import call_hlo
 from ..xla.constraints import PIN_TARGET
 from ..xla.executor import XlaProgram
 from . import _compat, arrays
+from .functionalize import Replay
 from .programs import GraphStep
-from .replay import Replay
 
 
 class XlaReplay(Replay):

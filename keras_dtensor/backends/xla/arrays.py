@@ -20,8 +20,8 @@ from ...sharding.blocks import Shard, Source
 from ...sharding.layout import Shape
 from ...sharding.mesh import Device, usual_batch_axis
 from ...sharding.sites import Site
-from .. import transfer
 from ..protocols import FREE, Spec
+from ..storage import transfer
 from . import _compat, debugging, fences, hosts, threads
 
 # An array of up to this many values goes to all its devices in one call.

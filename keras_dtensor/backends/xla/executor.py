@@ -18,8 +18,8 @@ from ... import cluster
 from ...sharding import Layout, blocks
 from ...sharding.layout import Shape
 from .. import effects
-from ..cell import Cell
 from ..protocols import Batch, Input, PureStep
+from ..storage.cell import Cell
 from . import _compat, constraints, debugging, hosts, rows
 from .arrays import XlaStore, from_shards, sharding
 from .settings import options

@@ -15,10 +15,10 @@ import numpy as np
 from ... import cluster
 from ...sharding import Layout, blocks
 from ...sharding.blocks import Source
-from ..cell import Cell
+from ..chain import Port
+from ..passes.partition import Key, Stage
 from ..protocols import Batch, Spec
-from ..stages.chain import Port
-from ..stages.cutting import Key, Stage
+from ..storage.cell import Cell
 from . import arrays, constraints, debugging, executor, hosts
 from .arrays import XlaStore
 

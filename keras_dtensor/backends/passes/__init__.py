@@ -1,0 +1,1 @@
+"""Passes over a traced step that serve both backends."""

@@ -1,0 +1,260 @@
+"""Writes a step for native DTensor, trading the ops it can't split for ones it can."""
+
+from __future__ import annotations
+
+import json
+import string
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from ....sharding import Axes
+from .. import _compat
+from ..functionalize import Replay, flow_names
+from ..rules import FAULT
+from . import slices
+from .layouts import Propagation
+
+_DYNAMIC = "its shape depends on the data. Multiply by a mask instead of selecting with one."
+_REWRITES: dict[str, Callable[..., Any]] = {}
+
+
+class DTensorReplay(Replay):
+    engine = "dtensor"
+
+    def __init__(self, layouts: Propagation, *args: Any) -> None:
+        super().__init__(*args)
+        self._layouts = layouts
+
+    def pin(self, tensor: tf.Tensor, axes: Axes) -> tf.Tensor:
+        return _compat.mark(tensor, json.dumps(axes))
+
+    def barrier(self, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
+        # DTensor drops control dependencies, but not a choice between two equal values.
+        gradient, *others = tensors
+        late = tf.reduce_max(gradient, list(range(gradient.shape.rank))) > 0
+        return [gradient, *(tf.where(_with_rank(late, x.shape.rank), x, x) for x in others)]
+
+    def carried(self, tensors: Sequence[Any], like: Sequence[Any] | None = None) -> list[Any]:
+        settled = self._layouts.settle(tensors)
+        models = settled if like is None else like
+        pairs = zip(settled, models, strict=True)
+        return [self._layouts.relayout(x, self._layouts.specs(model)) for x, model in pairs]
+
+    def keep_if_faulty(self, old: list[Any], new: list[Any]) -> list[Any]:
+        # One branch passes the buffers on, where a selection would copy each.
+        faulty, *old = self.carried([self.state[FAULT] > 0, *old])
+        new = self.carried(new, old)
+        kept = tf.cond(
+            faulty, lambda: self.carried(old), lambda: self.carried(new), name=next(flow_names)
+        )
+        return self.carried(kept, old)
+
+    def copy(self, op: tf.Operation, inputs: Sequence[Any]) -> list[Any]:
+        if op.type == "SelectV2":
+            # DTensor crashes on a selection whose operands differ in rank.
+            rank = max(x.shape.rank for x in inputs)
+            inputs = [_with_rank(x, rank) for x in inputs]
+        if op.type == "Reshape" and not inputs[0].shape.is_fully_defined():
+            return [self._reshape_unknown(op, inputs[0])]
+        if (
+            op.type in ("Tile", "BroadcastTo", "Fill")
+            and tf.get_static_value(inputs[op.type != "Fill"]) is None
+        ):
+            raise self.refuse(op, _DYNAMIC)
+        if op.type == "TensorListElementShape":
+            # DTensor's compiler would fold this, writing an unknown size as -2**63.
+            shape = _compat.element_shape(op.inputs[0])
+            sizes = -1 if shape.rank is None else [-1 if n is None else n for n in shape]
+            return [tf.constant(sizes, op.outputs[0].dtype)]
+        if op.type in slices.KINDS:
+            static = all(x.shape.is_fully_defined() for x in inputs)
+            if not static or (result := slices.rewrite(op, inputs)) is None:
+                raise self.refuse(op, _DYNAMIC)
+            return [result]
+        if op.type in _REWRITES and all(x.shape.is_fully_defined() for x in inputs):
+            results = _REWRITES[op.type](op, *inputs)
+            if results is not None:
+                return tf.nest.flatten(results)
+        return super().copy(op, inputs)
+
+    def _reshape_unknown(self, op: tf.Operation, x: tf.Tensor) -> tf.Tensor:
+        """DTensor can't reshape what has an unknown size, but it can add and drop ones."""
+        before, after = x.shape.as_list(), op.outputs[0].shape.as_list()
+        if before.count(None) > 1 or [n for n in before if n != 1] != [n for n in after if n != 1]:
+            raise self.refuse(op, _DYNAMIC)
+        if 1 in before:
+            x = tf.squeeze(x, [d for d, n in enumerate(before) if n == 1])
+        for dimension in (d for d, n in enumerate(after) if n == 1):
+            x = tf.expand_dims(x, dimension)
+        return x
+
+
+def _rewrite(kinds: str) -> Callable[[Any], Any]:
+    def register(function: Any) -> Any:
+        _REWRITES.update(dict.fromkeys(kinds.split(), function))
+        return function
+
+    return register
+
+
+def _with_rank(x: tf.Tensor, rank: int) -> tf.Tensor:
+    while x.shape.rank < rank:
+        x = tf.expand_dims(x, 0)
+    return x
+
+
+def _slice(x: tf.Tensor, axis: int, start: int, size: int) -> tf.Tensor:
+    shape, begin = x.shape.as_list(), [0] * x.shape.rank
+    begin[axis], shape[axis] = start, size
+    return tf.slice(x, begin, shape)
+
+
+def _pieces(x: tf.Tensor, axis: int, sizes: Sequence[int]) -> list[tf.Tensor]:
+    starts = np.cumsum([0, *sizes]).tolist()
+    return [_slice(x, axis, start, size) for start, size in zip(starts, sizes, strict=False)]
+
+
+@_rewrite("Reshape BroadcastTo Fill")
+def _shaped(op: tf.Operation, *inputs: Any) -> Any:
+    """DTensor rewrites the shape as an int32 constant, whatever it was."""
+    x, shape = inputs[::-1] if op.type == "Fill" else inputs
+    sizes = tf.get_static_value(shape)
+    if sizes is None:
+        return None
+    sizes = sizes.ravel().tolist()
+    if op.type == "Fill":
+        return tf.fill(tf.constant(sizes, tf.int32), x)
+    return (tf.reshape if op.type == "Reshape" else tf.broadcast_to)(
+        x, tf.constant(sizes, tf.int32)
+    )
+
+
+@_rewrite("Sum")
+def _sum(op: tf.Operation, x: Any, axes: Any) -> Any:
+    return None if axes.shape.num_elements() else x
+
+
+@_rewrite("ScatterNd")
+def _scatter(op: tf.Operation, indices: Any, updates: Any, shape: Any) -> Any:
+    """As in `_shaped`, and the indices must have the shape's dtype."""
+    sizes = tf.get_static_value(shape)
+    if sizes is None:
+        return None
+    return tf.scatter_nd(tf.cast(indices, tf.int32), updates, tf.constant(sizes.tolist(), tf.int32))
+
+
+@_rewrite("FakeParam")
+def _unused(op: tf.Operation) -> Any:
+    """What one branch gives in place of the other's intermediate value."""
+    (result,) = op.outputs
+    return tf.zeros(result.shape, result.dtype) if result.shape.is_fully_defined() else None
+
+
+@_rewrite("BiasAdd")
+def _bias_add(op: tf.Operation, x: Any, bias: Any) -> Any:
+    return x + bias if op.get_attr("data_format") == b"NHWC" else None
+
+
+@_rewrite("BiasAddGrad")
+def _bias_add_grad(op: tf.Operation, x: Any) -> Any:
+    last = op.get_attr("data_format") == b"NHWC"
+    return tf.reduce_sum(x, list(range(x.shape.rank - 1))) if last else None
+
+
+@_rewrite("Select")
+def _select(op: tf.Operation, holds: Any, x: Any, y: Any) -> Any:
+    ones = [1] * (x.shape.rank - holds.shape.rank)
+    return tf.where(tf.reshape(holds, [*holds.shape, *ones]) if ones else holds, x, y)
+
+
+@_rewrite("ClipByValue")
+def _clip(op: tf.Operation, x: Any, low: Any, high: Any) -> Any:
+    return tf.maximum(tf.minimum(x, high), low)
+
+
+@_rewrite("SoftplusGrad")
+def _softplus_grad(op: tf.Operation, gradient: Any, x: Any) -> Any:
+    return gradient * tf.sigmoid(x)
+
+
+@_rewrite("SoftsignGrad")
+def _softsign_grad(op: tf.Operation, gradient: Any, x: Any) -> Any:
+    return gradient / tf.square(1 + tf.abs(x))
+
+
+@_rewrite("L2Loss")
+def _l2_loss(op: tf.Operation, x: Any) -> Any:
+    return tf.reduce_sum(tf.square(x), list(range(x.shape.rank))) / 2
+
+
+@_rewrite("Pack")
+def _pack(op: tf.Operation, *parts: Any) -> Any:
+    axis = op.get_attr("axis")
+    return (
+        tf.concat([tf.expand_dims(x, axis) for x in parts], axis) if parts[0].shape.rank else None
+    )
+
+
+@_rewrite("Unpack")
+def _unpack(op: tf.Operation, x: Any) -> Any:
+    axis = op.get_attr("axis") % x.shape.rank
+    return [tf.squeeze(piece, axis) for piece in _pieces(x, axis, [1] * x.shape[axis])]
+
+
+@_rewrite("Split SplitV")
+def _split(op: tf.Operation, *inputs: Any) -> Any:
+    x, axis = inputs[::-1] if op.type == "Split" else inputs[::2]
+    axis = tf.get_static_value(axis)
+    if axis is None or not all(piece.shape.is_fully_defined() for piece in op.outputs):
+        return None
+    return _pieces(x, int(axis), [piece.shape[int(axis)] for piece in op.outputs])
+
+
+@_rewrite("Einsum")
+def _einsum(op: tf.Operation, *inputs: Any) -> Any:
+    """Spell out an ellipsis."""
+    equation = op.get_attr("equation").decode()
+    left = equation.split("->")[0]
+    terms = left.split(",")
+    spare = [letter for letter in string.ascii_letters if letter not in equation]
+    hidden = [x.shape.rank - len(term) + 3 for x, term in zip(inputs, terms, strict=True)]
+    if "..." not in left:
+        return None
+    most = max(n for n, term in zip(hidden, terms, strict=True) if "..." in term)
+    shapes = {
+        tuple(x.shape[term.index("...") :][:n])
+        for x, term, n in zip(inputs, terms, hidden, strict=True)
+        if "..." in term
+    }
+    if len(shapes) > 1:  # named dimensions don't broadcast
+        return None
+    return tf.raw_ops.Einsum(inputs=inputs, equation=equation.replace("...", "".join(spare[:most])))
+
+
+@_rewrite(
+    "Conv2DBackpropInput Conv2DBackpropFilter Conv3D Conv3DBackpropInputV2 Conv3DBackpropFilterV2"
+)
+def _grouped(op: tf.Operation, *inputs: Any) -> Any:
+    """One convolution per group: the CPU has these kernels only under XLA."""
+    # The shapes of the image, the kernel and, for a gradient, the output. One may be a constant.
+    sized = 0 if "Input" in op.type else 1 if "Filter" in op.type else None
+    shapes = [
+        tf.get_static_value(x) if position == sized else x.shape
+        for position, x in enumerate(inputs)
+    ]
+    if any(shape is None for shape in shapes) or not op.get_attr("data_format").endswith(b"C"):
+        return None
+    groups = int(shapes[0][-1] // shapes[1][-2])
+    if groups == 1:
+        return None
+    parts = []
+    for position, (x, shape) in enumerate(zip(inputs, shapes, strict=True)):
+        share = int(shape[-1]) // groups
+        if position == sized:
+            parts.append([tf.constant([*shape[:-1], share], x.dtype)] * groups)
+        else:
+            parts.append(_pieces(x, -1, [share] * groups))
+    return tf.concat([_compat.copy_op(op, group)[0] for group in zip(*parts, strict=True)], -1)

@@ -1,0 +1,312 @@
+"""Rebuilds a traced graph, op by op, as a pure function of its variables' values.
+
+On the way, calls are inlined, small constants are folded, random ops join the shared stream, and
+the errors that TensorFlow raises at run time become a fault code: XLA would ignore them, and
+under DTensor one failing device breaks every later collective.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import itertools
+import json
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from ...sharding import Axes, EngineError
+from ..passes import remat
+from . import _compat, arrays, graphs, rules
+from .graphs import Graphs
+from .rules import FAULT, STREAM, constant
+
+FOLDED_SIZE = 1024
+
+# DTensor names its functions after the ops that call them.
+flow_names = map("flow{}".format, itertools.count())
+
+
+class Handle:
+    """A variable's handle; the value is in `Replay.state`."""
+
+    def __init__(self, key: Any) -> None:
+        self.key = key
+
+
+class Replay:
+    """Engines subclass this to say how a pin, and any other op, is written."""
+
+    engine: str
+
+    def __init__(self, known: Graphs, state: dict[Any, Any], from_host: dict[str, Any]) -> None:
+        self.state = {**state, FAULT: tf.constant(0)}
+        # Fault code n stands for `faults[n - 1]`.
+        self.faults: list[str] = []
+        self._graphs = known
+        self._from_host = from_host
+
+    def pin(self, tensor: tf.Tensor, axes: Axes) -> tf.Tensor:
+        raise NotImplementedError
+
+    def note(self, tensor: tf.Tensor, text: str) -> tf.Tensor:
+        return tensor
+
+    def recomputes(self, ops: Sequence[tf.Operation]) -> bool:
+        return any(map(graphs.note_of, ops))
+
+    def barrier(self, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
+        """As `remat.run` asks, with the gradient first."""
+        raise NotImplementedError
+
+    def carried(self, tensors: Sequence[Any], like: Sequence[Any] | None = None) -> list[Any]:
+        """Tensors as they enter or leave a loop or a branch, laid out as `like` are."""
+        return list(tensors)
+
+    def copy(self, op: tf.Operation, inputs: Sequence[Any]) -> list[Any]:
+        results = _compat.copy_op(op, inputs)
+        for old, new in zip(op.outputs, results, strict=True):
+            new.set_shape(old.shape)
+            if old.dtype == tf.variant:
+                _compat.copy_handle_data(old, new)
+        return results
+
+    def require(self, holds: tf.Tensor, message: str) -> None:
+        known = constant(holds)
+        if known is None or not np.all(known):
+            self.faults.append(message)
+            holds = holds if holds.shape.rank == 0 else tf.reduce_all(holds)
+            failed = tf.where(holds, 0, len(self.faults))
+            self.state[FAULT] = tf.where(self.state[FAULT] > 0, self.state[FAULT], failed)
+
+    def keep_if_faulty(self, old: list[Any], new: list[Any]) -> list[Any]:
+        faulty = self.state[FAULT] > 0
+        return [tf.where(faulty, *pair) for pair in zip(old, new, strict=True)]
+
+    def idle_if_faulty(self, ids: tf.Tensor) -> tf.Tensor:
+        sound = tf.cast(tf.equal(self.state[FAULT], 0), ids.dtype)
+        return (ids + 1) * sound - 1
+
+    def refuse(self, op: tf.Operation, reason: str) -> EngineError:
+        return EngineError(f"the {self.engine} engine can't run {op.type} ({op.name}): {reason}")
+
+    def run(self, graph: Any, inputs: Sequence[Any], wanted: Sequence[bool] | None = None) -> Any:
+        """The graph's outputs, or None for those not `wanted`."""
+        wanted = wanted or [True] * len(graph.outputs)
+        outputs = [tensor for tensor, want in zip(graph.outputs, wanted, strict=True) if want]
+        ops, used = self._graphs.needed(graph, outputs)
+        values = {t.name: value for t, value in zip(graph.inputs, inputs, strict=True)}
+        ops = [op for op in ops if not (op.outputs and op.outputs[0].name in values)]
+        self.run_ops(ops, values, used)
+        return [
+            values[t.name] if want else None for t, want in zip(graph.outputs, wanted, strict=True)
+        ]
+
+    def run_ops(self, ops: Sequence[tf.Operation], values: dict[Any, Any], used: set[Any]) -> None:
+        """Add the ops' results to `values`, by name. Only those `used` need be made."""
+
+        def apply(op: tf.Operation, given: list[Any]) -> Sequence[Any]:
+            return self._apply(op, given, [tensor.name in used for tensor in op.outputs])
+
+        if self.recomputes(ops):
+            in_turn = self.engine == "xla" and arrays.device_type() == "CPU"
+            remat.run(list(map(_step, ops)), values, apply, self._behind_barrier, in_turn)
+        else:
+            for op in ops:
+                results = apply(op, [values[tensor.name] for tensor in graphs.arguments(op)])
+                values.update(zip((tensor.name for tensor in op.outputs), results, strict=True))
+
+    def _behind_barrier(self, values: list[Any]) -> list[Any]:
+        """Constants and integers stay as they are, since shapes and axes must be known."""
+        positions = [
+            position
+            for position, x in enumerate(values)
+            if tf.is_symbolic_tensor(x) and x.dtype.is_floating and x.shape.is_fully_defined()
+        ]
+        if positions[:1] != [0]:
+            return values
+        hidden = dict(zip(positions, self.barrier([values[p] for p in positions]), strict=True))
+        return [hidden.get(position, value) for position, value in enumerate(values)]
+
+    def _apply(self, op: tf.Operation, inputs: list[Any], wanted: list[bool]) -> Sequence[Any]:
+        if op.type in graphs.PASS_THROUGH:
+            return inputs
+        if op.type in graphs.CALLS:
+            return self.run(self._graphs.called(op)[0], inputs, wanted)
+        if op.type in graphs.BRANCHES:
+            return self._branch(op, inputs, wanted)
+        if op.type in graphs.LOOPS:
+            return self._loop(op, inputs)
+        if (folded := _fold(op, inputs)) is not None:
+            return folded
+        inputs = [lift(value) for value in inputs]
+        if op.type == "Relayout":
+            return [self._marked(op, inputs)]
+        if op.type == "RelayoutLike":  # the gradient of a mark on a gradient
+            return inputs[:1]
+        if op.type == "PrintV2":
+            warnings.warn("tf.print is left out of a distributed step.", stacklevel=2)
+            return []
+        if (rule := rules.RULES.get(op.type)) is not None:
+            results = rule(self, op, *inputs)
+            return results if isinstance(results, list) else [results]
+        if any(tensor.dtype == tf.string for tensor in (*op.inputs, *op.outputs)):
+            raise self.refuse(
+                op,
+                "strings can't go on a mesh. Process them in a layer without weights, which "
+                "then runs on the host, or in the input pipeline.",
+            )
+        if _compat.is_stateful(op) or any(tensor.dtype == tf.resource for tensor in op.inputs):
+            raise self.refuse(
+                op,
+                "it has state or effects outside the model's variables. Move it to the input "
+                "pipeline or to a callback.",
+            )
+        return self.copy(op, inputs)
+
+    def _marked(self, op: tf.Operation, inputs: list[Any]) -> Any:
+        if graphs.is_host_mark(op):
+            if op.outputs[0].name not in self._from_host:
+                raise self.refuse(op, "a lookup or string layer is called inside a loop or branch.")
+            return self._from_host[op.outputs[0].name]
+        if graphs.note_of(op):
+            return self.note(inputs[0], op.get_attr("layout").decode())
+        axes = json.loads(op.get_attr("layout"))
+        if not inputs[0].shape.is_fully_defined():
+            return inputs[0]
+        return self.pin(inputs[0], tuple(tuple(a) if isinstance(a, list) else a for a in axes))
+
+    def _changed(self, inner: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:
+        """The keys of the state that these graphs may change."""
+        positions = sorted({i for graph in inner for i in self._graphs.assigned(graph)})
+        keys = [inputs[position].key for position in positions]
+        return list(dict.fromkeys([*keys, *(key for key in (FAULT, STREAM) if key in self.state)]))
+
+    def _branch(self, op: tf.Operation, inputs: list[Any], wanted: list[bool]) -> Sequence[Any]:
+        selector, *inputs = inputs
+        branches = self._graphs.called(op)
+        if op.type.endswith("If"):
+            selector = tf.cast(selector, tf.bool) if selector.dtype != tf.bool else selector
+        if (known := constant(selector)) is not None:
+            index = int(known) if 0 <= int(known) < len(branches) else -1
+            return self.run(branches[index], inputs, wanted)
+        if graphs.is_sparse_guard(op, branches):
+            self.require(
+                tf.logical_not(selector),
+                f"an optimizer divided an embedding's gradient by zero or NaN in {op.name}.",
+            )
+            return self.run(branches[0], inputs, wanted)
+        keys, before = self._changed(branches, inputs), dict(self.state)
+        like = self.carried([before[key] for key in keys])
+
+        def run(branch: Any) -> list[Any]:
+            self.state = dict(before)
+            outputs = [lift(x) for x in self.run(branch, inputs, wanted) if x is not None]
+            results = [*(self.state[key] for key in keys), *outputs]
+            like.extend(self.carried(results[len(like) :]))  # the first branch sets the layouts
+            return self.carried(results, like)
+
+        def choose(index: int) -> list[Any]:
+            if index == len(branches) - 1:
+                return run(branches[index])
+            taken = tf.logical_not(selector) if selector.dtype == tf.bool else selector == index
+            self.carried([])
+            results = self._either(
+                op, inputs, taken, lambda: run(branches[index]), lambda: choose(index + 1)
+            )
+            return self.carried(results, like)
+
+        supply = iter(choose(0))
+        self.state = before | {key: next(supply) for key in keys}
+        return [next(supply) if want else None for want in wanted]
+
+    def _either(
+        self, op: tf.Operation, inputs: Sequence[Any], taken: Any, this: Any, other: Any
+    ) -> list[Any]:
+        return tf.cond(taken, this, other, name=next(flow_names))
+
+    def _loop(self, op: tf.Operation, inputs: list[Any]) -> Sequence[Any]:
+        test, body = self._graphs.called(op)
+        keys, before = self._changed([test, body], inputs), dict(self.state)
+        # What the body only passes on stays outside, where it may be a constant or a handle.
+        moving = [i for i in range(len(inputs)) if _source(body.outputs[i]) is not body.inputs[i]]
+        wanted = [i in moving for i in range(len(inputs))]
+
+        def carry_of(values: Sequence[Any]) -> list[Any]:
+            return [*(self.state[key] for key in keys), *(lift(values[i]) for i in moving)]
+
+        start = self.carried(carry_of(inputs))
+        shapes = [x.shape for x in start[: len(keys)]] + [op.outputs[i].shape for i in moving]
+
+        def enter(carry: Sequence[Any]) -> list[Any]:
+            carry = self.carried(carry, start)
+            self.state = before | dict(zip(keys, carry, strict=False))
+            current = dict(zip(moving, carry[len(keys) :], strict=True))
+            return [current.get(i, value) for i, value in enumerate(inputs)]
+
+        def goes_on(*carry: Any) -> Any:
+            return self.carried([lift(self.run(test, enter(carry))[0])])[0]
+
+        def step(*carry: Any) -> list[Any]:
+            values = self.run(body, enter(carry), wanted)
+            # TensorFlow's compiler fails on a constant that passes unchanged through two loops.
+            self.state[FAULT] = tf.maximum(self.state[FAULT], 0)
+            results = self.carried(carry_of(values), start)
+            for result, shape in zip(results, shapes, strict=True):
+                result.set_shape(shape)
+            return results
+
+        return enter(
+            tf.while_loop(goes_on, step, start, shape_invariants=shapes, name=next(flow_names))
+        )
+
+
+def _step(op: tf.Operation) -> remat.Step:
+    inputs, outputs = ([t.name for t in side] for side in (graphs.arguments(op), op.outputs))
+    pure = not _compat.is_stateful(op) and op.type not in (*graphs.LOOPS, *graphs.BRANCHES)
+    return remat.Step(op, inputs, outputs, pure, graphs.note_of(op))
+
+
+def _source(tensor: tf.Tensor) -> tf.Tensor:
+    while tensor.op.type == "Identity":
+        tensor = tensor.op.inputs[0]
+    return tensor
+
+
+def lift(value: Any) -> Any:
+    """A folded constant as an op of the current graph, which would otherwise take it as input."""
+    return tf.constant(value.numpy(), value.dtype) if hasattr(value, "numpy") else value
+
+
+def _fold(op: tf.Operation, inputs: Sequence[Any]) -> list[Any] | None:
+    """Compute small results of constants now: both engines need shapes and axes to be known."""
+    raw = getattr(tf.raw_ops, op.type, None)
+    if raw is None or op.type.startswith(("Xla", "Stateless", "Fake", "Relayout")):
+        return None
+    if _compat.is_stateful(op) or not all(hasattr(x, "numpy") for x in inputs):
+        return None
+    for tensor in op.outputs:
+        if not tensor.dtype.is_numpy_compatible or (tensor.shape.num_elements() or 0) > FOLDED_SIZE:
+            return None
+    supply, arguments = iter(inputs), []
+    for argument in op.op_def.input_arg:
+        if argument.number_attr:
+            arguments.append([next(supply) for _ in range(op.get_attr(argument.number_attr))])
+        else:
+            arguments.append(list(supply) if argument.type_list_attr else next(supply))
+    names = _parameters(raw)
+    attributes = {name: op.get_attr(name) for name in names if name in op.node_def.attr}
+    with tf.init_scope(), tf.device("CPU:0"):
+        if op.type == "Const":
+            return [tf.constant(tf.make_ndarray(op.get_attr("value")), op.outputs[0].dtype)]
+        results = raw(**dict(zip(names, arguments, strict=False)), **attributes)
+    results = tf.nest.flatten(results)
+    return results if all(r.shape.num_elements() <= FOLDED_SIZE for r in results) else None
+
+
+@functools.cache
+def _parameters(raw: Any) -> list[str]:
+    return list(inspect.signature(raw).parameters)

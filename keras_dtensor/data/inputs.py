@@ -1,0 +1,114 @@
+"""Feeds a session with global batches, one step ahead."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import time
+import types
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+
+from .. import _compat, cluster
+from ..training.session import Session, Staged, Task
+from . import ragged, rows, sparse, trees
+
+DEFAULT_BATCH_SIZE = 32  # Keras's
+_SAME_BATCHES = (
+    "Give every process the same data and the global batch_size, or put data that is already "
+    "split in kd.per_process(...)."
+)
+
+
+class Feed:
+    """An iterator of staged batches that can fetch the next one while a step runs."""
+
+    def __init__(self, stage: Callable[[Any], Staged], batches: Any) -> None:
+        self._stage, self.batches = stage, batches
+        self._ahead: Staged | Exception | None = None
+
+    def __iter__(self) -> Feed:
+        return self
+
+    def prefetch(self) -> None:
+        if self._ahead is None:
+            try:
+                start = time.perf_counter()
+                self._ahead = self._stage(next(self.batches))
+                self._ahead.fetched = start, time.perf_counter()
+            except Exception as error:  # raised at the step that it belongs to
+                self._ahead = error
+                cluster.note_error(error)  # the job may fall out of step before that
+
+    def is_exhausted(self) -> bool:
+        """As far as `prefetch` has found."""
+        return isinstance(self._ahead, StopIteration)
+
+    def __next__(self) -> Staged:
+        self.prefetch()
+        ahead, self._ahead = self._ahead, None
+        if isinstance(ahead, Exception):
+            raise ahead
+        assert ahead is not None
+        return ahead
+
+
+def epochs(session: Session, task: Task, **arguments: Any) -> _compat.Epochs:
+    """Keras's iterator over epochs of any input it accepts, yielding `Feed`s."""
+    arguments["x"], own = rows.unwrap(arguments["x"])
+    for name in {"y", "sample_weight"} & arguments.keys():
+        arguments[name] = rows.unwrap(arguments[name])[0]
+    if arguments.get("class_weight"):  # Keras reads the classes from dense labels alone
+        arguments["y"] = sparse.dense(arguments["y"])
+    if pad := ragged.Padder(session.model):
+        arguments["x"], arguments["prepare"] = pad(arguments["x"]), pad.batch
+    if not (pad and _compat.is_tf_dataset(arguments["x"])):
+        trees.refuse_ragged(arguments["x"])
+    trees.refuse_ragged(arguments.get("y"))
+    facts = {name: arguments[name] for name in ("batch_size", "steps_per_epoch")}
+    cluster.agree("the batches", facts | {"kd.per_process": own}, _SAME_BATCHES)
+    arguments["steps_per_execution"] = session.model.steps_per_execution
+    with _compat.without_stock_distribution():  # it would split a dataset once more
+        iterator = _own_parts(session, arguments) if own else _compat.Epochs(**arguments)
+    cluster.agree("the data", {"the number of batches": iterator.num_batches}, _SAME_BATCHES)
+    short, comparison = iterator.short_batch(), rows.Comparison(session.distribution)
+
+    def stage(batch: Any) -> Staged:
+        nonlocal short
+        staged = Staged(session, task, batch, comparison)
+        if short:
+            # Compile for the last batch now, so that its faults show before the first step.
+            first, short = slice(short), None
+            batch = keras.tree.map_structure(lambda a: a[first], batch, none_is_leaf=False)
+            Staged(session, task, batch, comparison)
+        return staged
+
+    iterator.counts_passes = _compat.is_tf_dataset(arguments["x"])
+    iterator.wrap = functools.partial(Feed, stage)
+    return iterator
+
+
+def _own_parts(session: Session, arguments: dict[str, Any]) -> _compat.Epochs:
+    x, size = arguments["x"], arguments["batch_size"]
+    if size or not arguments["steps_per_epoch"]:
+        arguments["batch_size"] = rows.own_share(size or DEFAULT_BATCH_SIZE, session.distribution)
+    is_generator = isinstance(x, types.GeneratorType)
+    if is_generator:
+        first = list(itertools.islice(x, 1))  # Keras refuses an empty one
+        arguments["x"] = (batch for batch in itertools.chain(first, x)) if first else np.empty(0)
+    iterator = _compat.Epochs(**arguments)
+    counts = cluster.exchange(
+        "counting batches", None if is_generator else iterator.batches_in_data()
+    )
+    merge = functools.partial(rows.merged, session.distribution)
+    iterator.merge(merge, None if None in counts else max(counts))
+    return iterator
+
+
+def first_batch(iterator: _compat.Epochs) -> Any:
+    for batch in iterator.sample_batches():
+        return batch
+    raise ValueError("the data has no batches. Check that it is not empty or already used up.")

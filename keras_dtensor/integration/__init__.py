@@ -1,0 +1,1 @@
+"""Everything that changes Keras, and what is particular to KerasHub."""

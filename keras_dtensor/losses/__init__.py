@@ -1,0 +1,152 @@
+"""Cross-entropy over many classes, which never gathers the logits and seldom makes them whole."""
+
+from __future__ import annotations
+
+import functools
+import math
+from numbers import Integral
+from typing import Any
+
+import keras
+from keras import ops
+
+from .. import _compat
+from ..backends.protocols import tracing
+from ..parallel import constraints
+from . import heads
+
+__all__ = ["SparseCategoricalCrossentropy", "head_crossentropy"]
+
+
+@keras.saving.register_keras_serializable("keras_dtensor")
+class SparseCategoricalCrossentropy(keras.losses.SparseCategoricalCrossentropy):
+    """Keras's loss, for logits that are split over a mesh or too many to hold.
+
+    In a distributed step, if the logits come straight from a `Dense` or a `ReversibleEmbedding`,
+    it computes them itself in `chunks` of tokens; by default as many as cost no speed. The model's
+    own logits are then never made, unless a metric needs them.
+    """
+
+    def __init__(self, *args: Any, chunks: int | None = None, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.chunks = _checked(chunks)
+        constraints.head_users.add(self)
+
+    def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
+        weights = self._token_weights(y_pred, sample_weight) if self._fuses(y_pred) else None
+        if weights is None or (head := constraints.take_head(y_pred)) is None:
+            return super().__call__(y_true, y_pred, sample_weight)
+        labels, mask = self._labels(y_true, y_pred)
+        if mask is not None:
+            labels = ops.where(mask, labels, -1)  # ignored, even if its logits are not finite
+        if (given := _compat.get_mask(y_pred)) is not None:
+            mask = given if mask is None else ops.logical_and(given, mask)
+
+        count: Any = math.prod(labels.shape)
+        if mask is not None:
+            weights = weights * ops.cast(mask, self.dtype)
+            count = ops.sum(ops.cast(mask, self.dtype))
+        is_weighted = mask is not None or sample_weight is not None
+        if self.reduction == "mean_with_sample_weight" and is_weighted:
+            count = ops.sum(weights)
+        weights = ops.broadcast_to(weights, labels.shape)
+        total = heads.fused_sum(head, labels, weights, constraints.chunking(head, self.chunks))
+        return total if self.reduction == "sum" else ops.divide_no_nan(total, count)
+
+    def call(self, y_true: Any, y_pred: Any) -> Any:
+        if not self._applies(y_pred):
+            return super().call(y_true, y_pred)
+        labels, mask = self._labels(y_true, y_pred)
+        losses = heads.crossentropy(labels, y_pred)[0]
+        if mask is not None:
+            losses = ops.where(mask, losses, 0)
+            _compat.set_mask(losses, mask)
+        return losses
+
+    def _fuses(self, y_pred: Any) -> bool:
+        """Whether the loss is a weighted sum of this class's own `call`."""
+        is_ours = getattr(self.call, "__func__", None) is SparseCategoricalCrossentropy.call
+        return is_ours and self.reduction not in (None, "none") and self._applies(y_pred)
+
+    def _token_weights(self, y_pred: Any, sample_weight: Any) -> Any:
+        """None unless the weights, and any mask, have a value for each token."""
+        tokens, mask = tuple(y_pred.shape[:-1]), _compat.get_mask(y_pred)
+        weights = ops.convert_to_tensor(1 if sample_weight is None else sample_weight, self.dtype)
+        if len(weights.shape) == len(tokens) + 1 and weights.shape[-1] == 1:
+            weights = ops.squeeze(weights, -1)
+        spread = all(n in (1, size) for n, size in zip(weights.shape, tokens, strict=False))
+        if len(weights.shape) not in (0, len(tokens)) or not spread:
+            return None
+        return weights if mask is None or tuple(mask.shape) == tokens else None
+
+    def _applies(self, y_pred: Any) -> bool:
+        """Elsewhere, this is the stock loss."""
+        if tracing.current is None or _compat.in_symbolic_scope() or not ops.is_tensor(y_pred):
+            return False
+        if self.fn is not keras.losses.sparse_categorical_crossentropy:
+            return False
+        if _compat.hides_logits(y_pred) or not tracing.current.can_raise_alarms():
+            return False
+        shape = tuple(y_pred.shape)
+        given = functools.partial(_compat.loss_argument, self)
+        if not given("from_logits") or given("label_smoothing") or None in shape:
+            return False
+        return len(shape) > 1 and given("axis") in (-1, len(shape) - 1) and shape[-1] > 1
+
+    def _labels(self, y_true: Any, y_pred: Any) -> tuple[Any, Any]:
+        """The labels, and which of them count if not all do."""
+        labels, (*tokens, classes) = ops.cast(ops.convert_to_tensor(y_true), "int32"), y_pred.shape
+        if list(labels.shape) not in (tokens, [*tokens, 1]):
+            raise ValueError(
+                f"the labels have the shape {tuple(labels.shape)}, and the predictions "
+                f"{tuple(y_pred.shape)}. Give one label for each prediction: {tuple(tokens)}."
+            )
+        labels, mask = ops.reshape(labels, tokens), None
+        if (ignored := _compat.loss_argument(self, "ignore_class")) is not None:
+            mask = ops.not_equal(labels, ignored)
+            labels = ops.where(mask, labels, 0)
+        if tracing.current and keras.backend.backend() == "tensorflow":  # as the stock loss does
+            culprit = ops.where(ops.all(heads.is_known(labels, classes)), -1, 0)
+            complaint = f"a label is outside the range [0, {classes}). Check the data."
+            tracing.current.effects.alarm(
+                ops.cast(ops.reshape(culprit, (1,)), "int64"), [complaint]
+            )
+        return labels, mask
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {"chunks": self.chunks}
+
+
+def head_crossentropy(
+    labels: Any,
+    hidden: Any,
+    kernel: Any,
+    bias: Any = None,
+    *,
+    weights: Any = None,
+    chunks: int | None = None,
+) -> Any:
+    """The cross-entropy of the logits `hidden @ kernel + bias`, summed over the tokens.
+
+    Only one of `chunks` parts of the logits exists at a time. `weights` has a factor for each
+    token, and a label outside the classes counts for nothing. Shapes must be static.
+    """
+    hidden, kernel, labels = map(ops.convert_to_tensor, (hidden, kernel, labels))
+    shapes = tuple(labels.shape), tuple(hidden.shape), tuple(kernel.shape)
+    if None in shapes[1] or len(shapes[2]) != 2 or shapes[1] != (*shapes[0], shapes[2][0]):
+        raise ValueError(
+            "head_crossentropy takes labels (...), hidden (..., units) and a kernel (units, "
+            f"classes), with every size known; got {', '.join(map(str, shapes))}."
+        )
+    bias = None if bias is None else ops.convert_to_tensor(bias)
+    head = heads.Head(hidden, kernel, bias, False, keras.backend.standardize_dtype(hidden.dtype))
+    wide = keras.backend.result_type(head.dtype, "float32")
+    weights = ops.broadcast_to(ops.cast(1 if weights is None else weights, wide), shapes[0])
+    how = constraints.chunking(head, _checked(chunks))
+    return heads.fused_sum(head, ops.cast(labels, "int32"), weights, how)
+
+
+def _checked(chunks: Any) -> int | None:
+    if chunks is not None and (not isinstance(chunks, Integral) or chunks not in range(1, 257)):
+        raise ValueError(f"chunks is a whole number from 1 to 256, or None; got {chunks!r}.")
+    return None if chunks is None else int(chunks)

@@ -1,0 +1,1 @@
+"""Distributions, the making of plans, and one module or folder for each kind of parallelism."""

@@ -1,0 +1,1 @@
+"""`AutoParallel`: plans that the solver picks from a traced step."""

@@ -1,0 +1,300 @@
+"""`AutoParallel`, and the plans that it leads to."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Iterator
+from numbers import Integral
+from typing import TYPE_CHECKING, Any
+
+from ... import backends, cluster
+from ...planner.problem import Grid, Problem, Solution, Storage
+from ...planner.profiles import FOR_KIND, DeviceProfile
+from ...sharding import Layout, LayoutError, LayoutMap, Mesh, Placement, Plan
+from ...sharding.layout import names_in
+from ...sharding.plan import layer_of
+from ...sharding.sizes import parse_bytes, show_bytes
+from ...variables import annotating
+from ...variables.structure import Structure
+from .. import planning
+from ..distributions import Choice, Distribution, FullySharded, ModelParallel, Weight, resolve
+
+if TYPE_CHECKING:
+    from ...planner.search import Limits, Search
+
+OBJECTIVES = ("time", "traffic")
+SOURCE = "AutoParallel"
+# A batch may be split unevenly if each part has this many rows.
+MIN_UNEVEN_ROWS = 8
+
+
+class AutoParallel(FullySharded):
+    """Picks the mesh's shape and every layout from the traced step, when the model first runs.
+
+    `objective` is the least "time" or "traffic" that fits `memory_limit` per device: bytes, or text
+    such as "40GiB". Annotations and `layout_map` are kept. Until then, all is fully sharded.
+    `profile` is a `DeviceProfile` or a name, and `devices` how many to plan for, without a mesh.
+    It recomputes activations if nothing else fits, or if `remat` says so.
+    """
+
+    _provisional = True
+
+    def __init__(
+        self,
+        mesh: Mesh | None = None,
+        memory_limit: int | str | None = None,
+        layout_map: LayoutMap | None = None,
+        objective: str = "time",
+        *,
+        profile: DeviceProfile | str | None = None,
+        devices: int | None = None,
+        remat: bool = False,
+    ) -> None:
+        if objective not in OBJECTIVES:
+            raise ValueError(f'objective is "time" or "traffic"; got {objective!r}.')
+        if devices is not None and (not isinstance(devices, Integral) or devices < 1):
+            raise ValueError(f"devices is how many to plan for, such as 256; got {devices!r}.")
+        self._rules = None if layout_map is None else ModelParallel(layout_map)
+        given = mesh or (self._rules and self._rules.mesh)
+        super().__init__(given or Mesh({"batch": devices or -1}), remat=remat)
+        if self._rules and self._rules.mesh != self.mesh:
+            raise LayoutError(
+                f"the layout_map is on {self._rules.mesh}, but mesh= is {self.mesh}. "
+                "Leave mesh= out."
+            )
+        if devices not in (None, self.mesh.size):
+            raise LayoutError(f"{self.mesh} does not have {devices} devices. Leave devices= out.")
+        self._shape_is_given = given is not None
+        self.layout_map, self.objective = layout_map, objective
+        self.memory_limit: int | None = None
+        if memory_limit is not None:
+            self.memory_limit = parse_bytes(memory_limit, "memory_limit")
+        self._profile = profile
+        self.profile = profile_for(profile)
+
+    def _slots(self, weight: Weight, layout: Layout | None = None) -> Choice | None:
+        choice = super()._slots(weight, layout)
+        return choice and choice._replace(source=f"{SOURCE} (provisional)")
+
+    def _limit(self) -> int:
+        backend = backends.current()
+        named = self.profile.memory if self._profile is not None else None
+        if found := self.memory_limit or named or backend.device_memory() or self.profile.memory:
+            return found
+        physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        return physical * cluster.size() // backend.device_count()
+
+    def _candidates(self, structure: Structure) -> Iterator[Distribution]:
+        """For each mesh to try, the distribution that has the user's own layouts alone."""
+        if self._shape_is_given:
+            yield self._rules or Distribution(self.mesh)
+            return
+        named = _annotated_axes(structure)
+        batch = "data" if "data" in named and "batch" not in named else "batch"
+        others = sorted(named - {batch}, key=lambda name: (name != "model", name))
+        if len(others) > 1 and not self._is_default:
+            raise LayoutError(
+                f"the model's annotations name the axes {', '.join(others)}, and AutoParallel "
+                "picks the sizes of two. Give it a mesh."
+            )
+        size, model = self.mesh.size, others[0] if others else "model"
+        for parts in range(2 if others and size > 1 else 1, size + 1):
+            if size % parts == 0:
+                candidate = Distribution(Mesh({batch: size // parts, model: parts}))
+                yield candidate._as_default() if self._is_default else candidate
+
+    def _following(self, plan: Plan) -> Distribution:
+        """The distribution that applies one of its plans."""
+        return resolve(plan)._as_default() if self._is_default else resolve(plan)
+
+
+def profile_for(given: DeviceProfile | str | None) -> DeviceProfile:
+    if isinstance(given, DeviceProfile):
+        return given
+    return DeviceProfile.named(
+        FOR_KIND[backends.current().device_kind()] if given is None else given
+    )
+
+
+def own_plans(auto: AutoParallel, structure: Structure, engine: str) -> list[Plan]:
+    """What the user has decided, on each mesh that can take it."""
+    plans, errors = [], []
+    for candidate in auto._candidates(structure):
+        try:
+            plans.append(planning.make_plan(structure, candidate, engine))
+        except LayoutError as error:
+            errors.append(error)
+    if not plans:
+        raise errors[0]
+    # A default distribution passes over the annotations that a mesh can't take.
+    kept = [([p.key for p in plan.placements if _is_the_users(p)], plan.outputs) for plan in plans]
+    most = max(kept, key=lambda own: sum(map(len, own)))
+    return [p for p, own in zip(plans, kept, strict=True) if own == most or not auto._is_default]
+
+
+def estimated(
+    plan: Plan, problem: Problem, profile: DeviceProfile, sequence_parallel: bool = False
+) -> Plan:
+    """A plan that the planner did not make, with what it is expected to cost.
+
+    Only with `sequence_parallel` does the step lay out outputs that the plan does not list.
+    """
+    fixed = _constrained(problem, plan, plan.placements)
+    fixed = dataclasses.replace(fixed, whole=True, constrains=sequence_parallel)
+    search = _search(fixed, [Grid(plan.mesh, plan.batch_axes)], profile)
+    outdated = plan.estimate.repeated if plan.estimate else ()
+    return dataclasses.replace(
+        plan,
+        replicated=tuple(note for note in plan.replicated if note not in outdated),
+        estimate=search.estimate(plan.remat).estimate,
+    )
+
+
+def blocks_of(problem: Problem) -> tuple[str, ...]:
+    """The layer calls between which a whole model is recomputed."""
+    from ...planner import dataflow, recomputing
+
+    nodes = dataflow.follow(problem, dataflow.live_ops(problem), (), False)
+    return next(reversed(recomputing.choices(nodes)), ())
+
+
+class Chooser:
+    """Makes plans for one step: the best that is expected to fit, then ever smaller ones."""
+
+    # How far above the limit an estimate may be, and still be worth showing to the compiler.
+    DOUBT = 1.15
+    ATTEMPTS = 10
+
+    def __init__(
+        self, auto: AutoParallel, structure: Structure, problem: Problem, limit: int
+    ) -> None:
+        self._auto, self._structure, self._problem, self.limit = auto, structure, problem, limit
+        self._own = {plan.mesh: plan for plan in own_plans(auto, structure, problem.engine)}
+        first = next(iter(self._own.values()))
+        # Every mesh has the same annotations.
+        fixed = [p for p in first.placements if _is_the_users(p)]
+        constrained = _constrained(problem, first, fixed)
+        self._fixed = {p.key for p in fixed}
+        self._search = _search(constrained, self._grids(bool(fixed or first.outputs)), auto.profile)
+        self._last: Solution | None = None
+        self._limits: Limits = {}
+        self._attempts = 0
+
+    def best(self, checked: bool) -> Plan:
+        """`checked` says that the compiler's figure will be held against the limit."""
+        budget = self.limit * (self.DOUBT if checked else 1)
+        found = self._search.best(self._auto.objective, budget)
+        if found is None:
+            found, self._attempts = self._search.smallest(), self.ATTEMPTS
+            if found.estimate.memory_bytes > budget * (self.DOUBT if checked else 1):
+                raise self._refusal(found, f"about {show_bytes(found.estimate.memory_bytes)}")
+        return self._plan(found)
+
+    def smaller(self, needed: int) -> Plan:
+        """The next plan to try, since the compiler says that the last one `needed` too much."""
+        last, found = self._last, None
+        assert last is not None
+        if self._attempts >= self.ATTEMPTS:
+            raise self._refusal(last, f"{show_bytes(needed)}, says the compiler")
+        self._attempts += 1
+        # The estimate errs differently on each mesh, so the others lose only some of the doubt.
+        own = last.estimate.memory_bytes * min(self.limit / needed, 1 - 0.01 * self._attempts)
+        self._limits[last.grid, last.remat] = own
+        if self._attempts < self.ATTEMPTS:
+            budget = self.limit * (self.DOUBT - 0.005 * self._attempts**2)
+            found = self._search.best(self._auto.objective, budget, self._limits)
+        if found is None:
+            found, self._attempts = self._search.smallest(), self.ATTEMPTS
+        return self._plan(found)
+
+    def _grids(self, constrained: bool) -> list[Grid]:
+        rows, on_xla = self._problem.rows or 1, self._problem.engine == "xla"
+        grids = [Grid(mesh, plan.batch_axes) for mesh, plan in self._own.items()]
+        mesh = grids[0].mesh
+        if self._auto._shape_is_given and not grids[0].model:
+            grids.append(Grid(mesh, ()))  # the one axis may as well split the model
+        elif self._auto._shape_is_given and on_xla and not constrained:
+            grids.insert(0, Grid(mesh, self._auto.batch_axes))
+
+        def suits(grid: Grid) -> bool:
+            parts = grid.parts(grid.batch)
+            return rows % parts == 0 or (on_xla and rows >= MIN_UNEVEN_ROWS * parts)
+
+        return list(filter(suits, grids)) or grids
+
+    def _plan(self, solution: Solution) -> Plan:
+        self._last, mesh = solution, solution.grid.mesh
+        own, weights = self._own[mesh], []
+        for placement in (p for p in own.placements if p.role == "weight"):
+            layout, slots, gradient = (Layout(x, mesh) for x in solution.weights[placement.key])
+            source = placement.source if placement.key in self._fixed else SOURCE
+            weights.append(
+                dataclasses.replace(
+                    placement, layout=layout, slots=slots, gradient=gradient, source=source
+                )
+            )
+        theirs = dict(own.outputs)
+        ours = [(key, x) for key, x in solution.outputs.items() if layer_of(key) not in theirs]
+        draft = dataclasses.replace(
+            own,
+            batch_axes=solution.grid.batch_axes,
+            placements=tuple(weights),
+            outputs=(*own.outputs, *ours),
+            remat=solution.remat,
+            memory_limit=self.limit,
+            estimate=solution.estimate,
+        )
+        return planning.make_plan(self._structure, self._auto._following(draft), own.engine)
+
+    def _refusal(self, smallest: Solution, needed: str) -> LayoutError:
+        tensors, mesh = self._problem.graph.tensors, smallest.grid.mesh
+        largest = sorted(self._problem.weights, key=lambda w: -tensors[w.tensor].bytes)[:3]
+        sizes = ", ".join(f"{w.path} {show_bytes(tensors[w.tensor].bytes)}" for w in largest)
+        ways = [
+            "raise memory_limit, if the devices have more",
+            f"use more than {mesh.size} devices",
+            f"use a batch of fewer than {self._problem.rows} rows, with the optimizer's "
+            "gradient_accumulation_steps",
+            'compute in "mixed_bfloat16"',
+            "keep less optimizer state, with LoRA, frozen layers, Lion or Adafactor",
+        ]
+        if self._fixed or self._auto._shape_is_given:
+            ways.append("leave the mesh and more of the layouts to the planner")
+        return LayoutError(
+            f"no plan fits in {show_bytes(self.limit)} per device. The smallest, on {mesh}, needs "
+            f"{needed}: {smallest.estimate.show_memory()}. The largest weights are "
+            f"{sizes or 'none'}. Ways out:\n" + "\n".join(f"  - {way}" for way in ways)
+        )
+
+
+def _search(problem: Problem, grids: list[Grid], profile: DeviceProfile) -> Search:
+    from ...planner.search import Search  # SciPy's solvers are slow to import
+
+    return Search(problem, grids, profile)
+
+
+def _is_the_users(placement: Placement) -> bool:
+    follows = placement.source.startswith("follows") and not placement.layout.is_split
+    return placement.role == "weight" and placement.source != "replication" and not follows
+
+
+def _constrained(problem: Problem, plan: Plan, fixed: Any) -> Problem:
+    storages = {
+        p.key: Storage(p.layout.axes, p.slots.axes, p.gradient.axes) for p in fixed if p.slots
+    }
+    given = dict(plan.outputs)
+    outputs = {name: given.get(name, given.get(layer_of(name))) for name in problem.layers}
+    return dataclasses.replace(
+        problem,
+        weights=[weight._replace(fixed=storages.get(weight.key)) for weight in problem.weights],
+        outputs={name: axes for name, axes in outputs.items() if axes is not None},
+    )
+
+
+def _annotated_axes(structure: Structure) -> set[str]:
+    layouts = [
+        x for layer in structure.layers.values() for x in annotating.layouts_of(layer).values()
+    ]
+    layouts += [getattr(entry.variable, planning.OWN_AXES, ()) for entry in structure.entries]
+    return {name for axes in layouts for axis in axes for name in names_in(axis)}

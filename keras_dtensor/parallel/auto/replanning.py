@@ -1,0 +1,99 @@
+"""Keeps one model's automatic plan: made for its first step, and made again when it must be."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from ... import cluster
+from ...planner.problem import Problem
+from ...sharding import Plan
+from ...variables import annotating
+from ...variables.structure import Structure
+from ...variables.variable import shape_of
+from ..distributions import Distribution
+from . import distribution
+from .distribution import AutoParallel, Chooser
+
+# The steps that a plan can be made for. One for a later step replaces one for an earlier.
+STEPS = ("predict", "test", "train")
+# A batch this many times as large gets a plan of its own.
+GROWTH = 1.5
+
+
+class Pilot:
+    def __init__(self, auto: AutoParallel) -> None:
+        self.auto = auto
+        self._plan: Plan | None = None
+        self._policy: Distribution = auto
+        self._chooser: Chooser | None = None
+        self._model: Hashable = None
+        self._step, self._size = STEPS[0], 0
+
+    def policy(self, structure: Structure) -> Distribution:
+        """The plan, or the provisional layouts if the model has changed since."""
+        return self._policy if _identity(structure) == self._model else self.auto
+
+    def is_due(self, structure: Structure, step: str, arrays: Sequence[Any]) -> bool:
+        if step not in STEPS:
+            return False
+        if self.policy(structure) is self.auto or STEPS.index(step) > STEPS.index(self._step):
+            return True
+        return step == self._step and _size(arrays) > GROWTH * self._size
+
+    def laid_out(self, structure: Structure, engine: str) -> list[str]:
+        return [key for key, _ in distribution.own_plans(self.auto, structure, engine)[0].outputs]
+
+    def start(
+        self, structure: Structure, step: str, arrays: Sequence[Any], problem: Problem
+    ) -> None:
+        limit = min(cluster.exchange("the memory limit", self.auto._limit()))
+        chooser = Chooser(self.auto, structure, problem, limit)
+        self._adopt(chooser.best(checked=problem.engine == "xla"))
+        self._chooser, self._model = chooser, _identity(structure)
+        self._step, self._size = step, _size(arrays)
+
+    def compiled(self, step: str, needed: int) -> bool:
+        """Hear the compiler's figure. Returns whether there is a new plan, which needs less."""
+        if step != self._step or self._chooser is None or self._plan is None:
+            return False
+        if needed > self._chooser.limit:
+            try:
+                self._adopt(self._chooser.smaller(needed))
+            except BaseException:
+                self._model = None
+                raise
+            return True
+        estimate = self._plan.estimate
+        if estimate and needed > (estimate.compiled_memory or 0):
+            estimate = dataclasses.replace(estimate, compiled_memory=needed)
+            self._keep(dataclasses.replace(self._plan, estimate=estimate))
+        return False
+
+    def _adopt(self, plan: Plan) -> None:
+        if cluster.size() > 1:  # unlike processors may round a tie differently
+            from ...sharding import files
+
+            text = cluster.of_process_0("the automatic plan", files.dump_plan(plan))
+            theirs = files.load_plan(text.encode(), "the plan of process 0")
+            plan = dataclasses.replace(theirs, estimate=plan.estimate)
+        self._keep(plan)
+
+    def _keep(self, plan: Plan) -> None:
+        self._plan, self._policy = plan, self.auto._following(plan)
+
+
+def _size(arrays: Sequence[Any]) -> int:
+    return sum(math.prod(array.shape) for array in arrays)
+
+
+def _identity(structure: Structure) -> Hashable:
+    """What a plan is made for, besides the step."""
+    weights = [entry.variable for entry in structure.entries if entry.role == "weight"]
+    return (
+        tuple((id(weight), shape_of(weight), weight.trainable) for weight in weights),
+        tuple(tuple(annotating.layouts_of(layer).items()) for layer in structure.layers.values()),
+        tuple(map(id, structure.optimizers.values())),
+    )

@@ -1,0 +1,262 @@
+"""Combines annotations and a distribution into a checked `Plan`."""
+
+from __future__ import annotations
+
+import re
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import keras
+
+from .. import _compat
+from ..sharding import Axes, Layout, LayoutError, Mesh, Placement, Plan, blocks
+from ..sharding.layout import Shape, names_in, parse_axes, show_axes
+from ..sharding.sites import Site
+from ..variables import annotating, scopes, tables
+from ..variables.scopes import bare_name
+from ..variables.structure import Entry, Structure
+from ..variables.variable import dtype_of, is_sharded, shape_of
+from .distributions import Choice, Distribution, FullySharded, Weight
+
+# On a variable: the axes given as `layout=` when it was made.
+OWN_AXES = "_dtensor_axes"
+# On a sharded variable: its `Origin`.
+ORIGIN = "_dtensor_origin"
+
+_ADAPTER = re.compile(r"lora_(\w+)_([ab])")
+_VOCABULARY = {"embeddings": 0, "reverse_embeddings": 1, "lora_embeddings_a": 0}
+
+
+class Origin(NamedTuple):
+    """The distribution that placed a variable, and the part of it that decided."""
+
+    distribution: Distribution
+    source: str
+
+
+def make_plan(
+    structure: Structure,
+    distribution: Distribution,
+    engine: str,
+    *,
+    whole: bool = True,
+    traced: bool = False,
+) -> Plan:
+    """Plan a model without touching it.
+
+    `whole` is false if the distribution may be meant for a larger model; weights that are on its
+    mesh then stay as they are. `traced` says that layers still unbuilt will stay so.
+    """
+    mesh = distribution.mesh
+    weights: dict[int, Placement] = {}
+    for entry in structure.entries:
+        if entry.role == "weight":
+            weights[id(entry.variable)] = _place_weight(entry, distribution, weights, not whole)
+
+    placements = []
+    for entry in structure.entries:
+        placement = weights.get(id(entry.variable))
+        if placement is None:
+            weight = weights.get(id(entry.weight))
+            whole_on = weight.layout.mesh if weight else mesh
+            placement = _placement(
+                entry, Layout.replicated(whole_on, entry.variable.ndim), "replication"
+            )
+            slots = weight.slots if weight and weight.shape == shape_of(entry.variable) else None
+            if weight and hasattr(entry.variable, tables.SLOT_OF):
+                slots = tables.slot_layout(weight.layout, shape_of(entry.variable))
+            if weight and slots:
+                source = f"follows {weight.path}"
+                placement = _placement(entry, slots, source, follows=weight.key)
+        placements.append(placement)
+
+    outputs = []
+    for key, layer in structure.layers.items():
+        axes = None if distribution._provisional else _output_axes(key, layer, distribution)
+        if axes is not None:
+            outputs.append((key, axes))
+        if layer.built and annotating.layouts_of(layer):
+            annotating.check_keywords(layer, annotating.layouts_of(layer))
+    paths = {key: _compat.layer_path(layer) for key, layer in structure.layers.items()}
+    is_built = traced or not any(map(_compat.may_add_weights, structure.layers.values()))
+    if is_built:
+        distribution._check(
+            [_about(e.key, e.variable) for e in structure.entries if e.role == "weight"],
+            list(paths.values()),
+            whole,
+        )
+    given = mesh, distribution.batch_axes, tuple(placements), tuple(outputs), engine
+    return distribution._finish(Plan(*given, layer_paths=paths), is_built)
+
+
+def weight_layout(
+    variable: keras.Variable,
+    layers: Sequence[keras.Layer],
+    distribution: Distribution,
+    key: str | None = None,
+    placed: dict[int, Placement] | None = None,
+    keep: bool = False,
+) -> tuple[Layout, str]:
+    """A weight's layout and who decided it. `layers` leads down to its owner."""
+    weight, name = _about(key, variable), bare_name(variable)
+    mesh = scopes.mesh_for(scopes.along([*layers, variable]).devices, distribution)
+    vocabulary = vocabulary_dimension(variable, layers)
+    own = _annotation(variable, layers)
+    if distribution._provisional:
+        choice = _chosen(variable, layers, distribution, weight)
+    elif own and not (distribution._is_default and _misfits(own, weight.shape, mesh, [vocabulary])):
+        choice = own
+    elif keep and is_sharded(variable) and variable.layout.mesh == mesh:
+        return variable.layout, getattr(variable, ORIGIN).source
+    elif layers and (adapter := _ADAPTER.fullmatch(name)):
+        choice = distribution._adapter(weight) or _follow_kernel(
+            layers[-1], adapter[1], adapter[2], mesh, placed or {}
+        )
+    else:
+        choice = _chosen(variable, layers, distribution, weight)
+    if choice is None:
+        return Layout.replicated(mesh, len(weight.shape)), "replication"
+    padded = range(len(weight.shape)) if choice.may_pad else [vocabulary]
+    layout = checked(weight.path, weight.shape, choice, mesh, padded)
+    return _stored(weight.shape, layout), choice.source
+
+
+def _annotation(variable: keras.Variable, layers: Sequence[keras.Layer]) -> Choice | None:
+    if (own := getattr(variable, OWN_AXES, None)) is not None:
+        return Choice(own, "annotation layout= of the variable")
+    found = annotating.find(layers, bare_name(variable))
+    return found and Choice(found[0], f"annotation {found[1]}")
+
+
+def _misfits(
+    choice: Choice, shape: Sequence[int | None], mesh: Mesh, padded: Sequence[Any] = ()
+) -> bool:
+    """Whether `choice` needs another mesh: one with its axes, in sizes that divide `shape`."""
+    if any(name not in mesh.axis_names for axis in choice.axes for name in names_in(axis)):
+        return True
+    pairs = enumerate(zip(shape, Layout(choice.axes, mesh).parts, strict=False))
+    return any(size and size % parts and dim not in padded for dim, (size, parts) in pairs)
+
+
+def _about(key: str | None, variable: keras.Variable) -> Weight:
+    return Weight(key, variable.path, shape_of(variable), scopes.bare_path(variable))
+
+
+def _stored(shape: Shape, layout: Layout) -> Layout:
+    """A placed weight is never padded, so that every process knows its shards from its layout."""
+    return blocks.even_layout(shape, layout) if isinstance(layout.mesh, Site) else layout
+
+
+def _chosen(
+    variable: keras.Variable,
+    layers: Sequence[keras.Layer],
+    distribution: Distribution,
+    weight: Weight,
+) -> Choice | None:
+    if not tables.is_table(variable, layers):
+        return distribution._weight(weight)
+    asked = None if isinstance(distribution, FullySharded) else distribution._weight(weight)
+    return asked or tables.usual_choice(variable, layers[-1], distribution.mesh)
+
+
+def vocabulary_dimension(variable: keras.Variable, layers: Sequence[keras.Layer]) -> int | None:
+    """The dimension of an embedding layer's weight that is padded if need be."""
+    if tables.is_table(variable, layers):
+        return 0
+    is_table = layers and isinstance(layers[-1], keras.layers.Embedding)
+    return _VOCABULARY.get(bare_name(variable)) if is_table else None
+
+
+def slot_layout(weight: Weight, layout: Layout, distribution: Distribution) -> Layout:
+    """The layout of the optimizer's state for a weight that has `layout`."""
+    choice = distribution._slots(weight, layout)
+    return layout if choice is None else _stored(weight.shape, Layout(choice.axes, layout.mesh))
+
+
+def checked(
+    path: str, shape: Sequence[int | None], choice: Choice, mesh: Mesh, padded: Sequence[Any] = ()
+) -> Layout:
+    """The layout for `choice`, if it can split `shape`. Dimensions in `padded` may be uneven."""
+    asker = f"The {choice.source} asked for it."
+    start = f"can't split {path} {tuple(shape)}"
+    try:
+        layout = Layout(parse_axes(choice.axes) or (None,) * len(shape), mesh)
+    except LayoutError as error:
+        raise LayoutError(f"{start}: {error} {asker}") from None
+    narrower = f', or put a rule for "{path}" before it' if choice.source.startswith("rule") else ""
+    if len(layout.axes) != len(shape):
+        raise LayoutError(
+            f"{start}: it has rank {len(shape)}, but the layout {show_axes(layout.axes)} has rank "
+            f"{len(layout.axes)}. {asker} Give one entry per dimension{narrower}."
+        )
+    for dim, (size, parts) in enumerate(zip(shape, layout.parts, strict=True)):
+        if size is None or size % parts == 0 or dim in padded:
+            continue
+        axes = list(layout.axes)
+        names = " x ".join(f'"{name}"' for name in names_in(axes[dim]))
+        free = [d for d, n in enumerate(shape) if axes[d] is None and n and n % parts == 0]
+        remedy = "Leave it whole with"
+        if free:
+            axes[free[0]], remedy = axes[dim], f"Split dimension {free[0]} with"
+        axes[dim] = None
+        raise LayoutError(
+            f"{start}: dimension {dim} is not a multiple of mesh axis {names} ({parts}). {asker} "
+            f"{remedy} {show_axes(tuple(axes))}{narrower}."
+        )
+    return layout
+
+
+def _place_weight(
+    entry: Entry, distribution: Distribution, placed: dict[int, Placement], keep: bool
+) -> Placement:
+    layout, source = weight_layout(
+        entry.variable, entry.layers, distribution, entry.key, placed, keep
+    )
+    if tables.is_table(entry.variable, entry.layers):
+        return _placement(entry, layout, source, gradient=layout, slots=layout)
+    weight = _about(entry.key, entry.variable)
+    axes = distribution._gradient(weight, layout)
+    gradient = layout if axes is None else Layout(axes, layout.mesh)
+    slots = slot_layout(weight, layout, distribution)
+    return _placement(entry, layout, source, gradient=gradient, slots=slots)
+
+
+def _placement(entry: Entry, layout: Layout, source: str, **more: Any) -> Placement:
+    variable, dtype = entry.variable, dtype_of(entry.variable)
+    about = entry.key, variable.path, entry.role, shape_of(variable), dtype.name, dtype.itemsize
+    return Placement(*about, layout, source, variable=weakref.ref(variable), **more)
+
+
+def _follow_kernel(
+    layer: keras.Layer, name: str, factor: str, mesh: Mesh, placed: dict[int, Placement]
+) -> Choice | None:
+    """LoRA's `a` spans the kernel's leading dimensions, and `b` its last."""
+    kernel = next((w for w in _compat.own_weights(layer) if bare_name(w) == name), None)
+    if id(kernel) in placed:
+        axes = placed[id(kernel)].layout.axes
+    elif kernel is not None and is_sharded(kernel) and kernel.layout.mesh == mesh:
+        axes = kernel.layout.axes
+    else:
+        return None
+    return Choice((*axes[:-1], None) if factor == "a" else (None, axes[-1]), f"follows {name}")
+
+
+def _output_axes(key: str, layer: keras.Layer, distribution: Distribution) -> Axes | None:
+    path = _compat.layer_path(layer)
+    own = annotating.layouts_of(layer).get(annotating.OUTPUT)
+    choice = distribution._output(key, path)
+    if own is not None:
+        choice = Choice(own, f"annotation {annotating.OUTPUT} of {layer.name}")
+    if choice is None:
+        return None
+    shapes: list[tuple[Any, Sequence[int]]] = [((None,) * len(choice.axes), ())]
+    for outputs in _compat.symbolic_outputs(layer):
+        # Logits over a padded vocabulary are uneven by design.
+        uneven = range(outputs[0].ndim) if isinstance(layer, keras.layers.Embedding) else [0]
+        shapes.append((outputs[0].shape, uneven))
+    for shape, padded in shapes:
+        if distribution._is_default and _misfits(choice, shape, distribution.mesh, padded):
+            return None
+        checked(f"{path}/output", shape, choice, distribution.mesh, padded)
+    return choice.axes

@@ -1,0 +1,167 @@
+"""Traces a model's step for the planner, without its weights' values or any device."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from .. import _compat, backends
+from ..backends.passes.graph import Graph
+from ..backends.protocols import Batch, Spec, Trace
+from ..data import trees
+from ..parallel import planning
+from ..parallel.constraints import Watcher
+from ..planner.problem import Problem, Weight
+from ..sharding import Layout, Mesh
+from ..variables import creation
+from ..variables.structure import Structure, walk, weights_of_slots
+from ..variables.variable import bytes_of, dtype_of, is_sharded, set_cell, shape_of
+
+_NOWHERE = Mesh({"batch": 1})
+
+
+def survey(
+    model: keras.Model,
+    step: Callable[[Any], Any],
+    skeleton: trees.Skeleton,
+    arrays: Sequence[Any],
+    engine: str,
+    laid_out: Collection[str],
+) -> Problem:
+    """The problem of planning `step`, with nothing fixed yet.
+
+    The layers `laid_out` are marked even if they only pass on another's output.
+    """
+    specs = tuple(Spec(array.shape, array.dtype) for array in arrays)
+    rows = next((spec.shape[0] for spec in specs if spec.shape), None)
+    batch = Batch(specs, rows, _NOWHERE, (), arrays)
+    structure = walk(model)
+    surveyor = _Surveyor(structure, laid_out)
+
+    def function(inputs: Sequence[Any]) -> list[Any]:
+        with surveyor.applied():
+            outputs = trees.split(step(skeleton.fill(inputs)), keras.ops.convert_to_tensor)[1]
+        return [*outputs, *surveyor.take_gradients()]
+
+    twins = {id(one): _twin(one) for one in structure.optimizers.values() if not one.built}
+    with _compat.pending_hidden(), _lent_cells(structure) as cells:
+        try:
+            with _compat.without_stock_distribution():
+                graph = backends.current().survey(function, batch, cells, engine)
+        finally:
+            _compat.set_added_losses(model, [])  # they are the trace's tensors
+        slots, others = _optimizer_bytes(structure, surveyor.updates, twins)
+    if len(walk(model).entries) > len(structure.entries):  # the trace built something
+        return survey(model, step, skeleton, arrays, engine, laid_out)
+
+    gradients = collections.defaultdict(list)
+    for weight, number in zip(reversed(surveyor.weights), reversed(graph.outputs), strict=False):
+        gradients[id(weight)].append(number)
+    weights = [
+        Weight(
+            entry.key,
+            entry.variable.path,
+            _tensor(graph, cell),
+            tuple(gradients[id(entry.variable)]),
+            slots[id(entry.variable)],
+            planning.vocabulary_dimension(entry.variable, entry.layers),
+        )
+        for entry, cell in zip(structure.entries, cells, strict=True)
+        if entry.role == "weight"
+    ]
+    return Problem(graph, rows, weights, surveyor.paths, others, engine, {})
+
+
+class _Surveyor(Watcher):
+    """Marks the layers' outputs, and takes the gradients in the optimizers' place."""
+
+    def __init__(self, structure: Structure, laid_out: Collection[str]) -> None:
+        super().__init__(structure)
+        self._laid_out = laid_out
+        self._model = structure.layers["."]
+        self._gradients: list[tuple[Any, keras.Variable]] = []
+        self.paths: dict[str, str] = {}
+        self.updates: dict[int, list[keras.Variable]] = {}
+        self.weights: list[keras.Variable] = []
+
+    def output(self, trace: Trace, layer: keras.Layer, name: str | None, tensor: Any) -> Any:
+        if name is None or not tensor.shape or not keras.backend.is_float_dtype(tensor.dtype):
+            return tensor
+        if self.is_done(tensor) and self.keys[id(layer)] not in self._laid_out:
+            return tensor
+        self.paths[name] = _compat.layer_path(layer)
+        return trace.mark(tensor, name)
+
+    def takes_update(self, optimizer: keras.Optimizer, gradients: Any, weights: Any) -> bool:
+        if weights is None:
+            known = _compat.optimized_variables(optimizer)
+            weights = known if optimizer.built else self._model.trainable_variables
+        self.updates[id(optimizer)] = weights = list(weights)
+        pairs = zip(gradients, weights, strict=True)
+        self._gradients += [pair for pair in pairs if pair[0] is not None]
+        return True
+
+    def take_gradients(self) -> list[Any]:
+        pairs, self._gradients = self._gradients, []
+        self.weights = [weight for _, weight in pairs]
+        return [gradient for gradient, _ in pairs]
+
+
+@contextlib.contextmanager
+def _lent_cells(structure: Structure) -> Iterator[list[Any]]:
+    """Each variable's cell. An ordinary one gets an empty cell for a while."""
+    with contextlib.ExitStack() as stack:
+        for variable in (entry.variable for entry in structure.entries):
+            if not is_sharded(variable):
+                stack.callback(_give_back, variable, type(variable), dict(vars(variable)))
+                spec = Spec(shape_of(variable), dtype_of(variable))
+                layout = Layout.replicated(_NOWHERE, len(spec.shape))
+                set_cell(variable, backends.current().empty_cell(variable, spec, layout))
+        yield [entry.variable.cell for entry in structure.entries]
+
+
+def _give_back(variable: keras.Variable, kind: type, attributes: dict[str, Any]) -> None:
+    variable.__class__ = kind
+    del variable.cell
+    vars(variable).update(attributes)
+
+
+def _tensor(graph: Graph, cell: Any) -> int:
+    if cell not in graph.state:  # the step does not use it
+        graph.state[cell] = graph.tensor(cell.shape, np.dtype(cell.dtype).itemsize)
+    return graph.state[cell]
+
+
+def _twin(optimizer: keras.Optimizer) -> keras.Optimizer:
+    """Built in an optimizer's place, to count its slots."""
+    config = optimizer.get_config()
+    if "learning_rate" in config:  # which may be a function
+        config["learning_rate"] = 1.0
+    with _compat.pending_hidden():
+        return type(optimizer).from_config(config)
+
+
+def _optimizer_bytes(
+    structure: Structure, updates: dict[int, list[keras.Variable]], twins: dict[int, Any]
+) -> tuple[collections.Counter[int], int]:
+    """The bytes of the slots that are laid out with each weight, by id, and of all other state."""
+    state = [(e.variable, e.weight) for e in structure.entries if e.role != "weight"]
+    for key, twin in twins.items():
+        if key in updates:
+            with creation.weightless():
+                twin.build(updates[key])
+            owners = weights_of_slots(twin)
+            state += [(slot, owners.get(id(slot))) for slot in twin.variables]
+    slots: collections.Counter[int] = collections.Counter()
+    others = 0
+    for variable, weight in state:
+        if weight is not None and shape_of(weight) == shape_of(variable):
+            slots[id(weight)] += bytes_of(variable)
+        else:
+            others += bytes_of(variable)
+    return slots, others

@@ -1,0 +1,1 @@
+"""`Variable`, its creation, and the state that a model holds."""
