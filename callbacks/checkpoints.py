@@ -14,7 +14,7 @@ import keras
 
 from keras_dtensor import _compat, cluster
 from keras_dtensor.checkpoint import snapshot
-from keras_dtensor.checkpoint.manager import Keeper
+from keras_dtensor.checkpoint.manager import Manager
 from keras_dtensor.checkpoint.manifest import Score
 from keras_dtensor.checkpoint.storage import Folder
 from keras_dtensor.training.run import Resumable, Run
@@ -57,11 +57,11 @@ class ShardedCheckpoint(Resumable):
 
     @contextlib.contextmanager
     def following(self, run: Run) -> Iterator[None]:
-        self._keeper = Keeper(self._folder, self._rounds, self.exact_resume, self.max_to_keep)
+        self._manager = Manager(self._folder, self._rounds, self.exact_resume, self.max_to_keep)
         self._saved_step: int | None = None
         completed, self._completed, self._run = self._completed, None, run
         try:
-            directory = self._keeper.directory
+            directory = self._manager.directory
             if (directory.manifests or directory.damaged) and not self.resume:
                 warnings.warn(
                     f"{self._folder} has checkpoints of an earlier run. With resume=False, this "
@@ -71,32 +71,32 @@ class ShardedCheckpoint(Resumable):
             elif (directory.manifests or directory.damaged) and not run.resumed:
                 self._resume(run, completed)
             self._seen_step = run.step
-            self._keeper.begin(run.model)
+            self._manager.begin(run.model)
             yield
         except BaseException as error:
             cluster.note_error(error)  # the others may give up while the last save is written
-            self._keeper.close(error)
+            self._manager.close(error)
             raise
         else:
-            self._keeper.close()
+            self._manager.close()
         finally:
             self._run = None
         self._completed = run.model, run.step
 
     def _resume(self, run: Run, completed: tuple[keras.Model, int] | None) -> None:
-        keeper, newest = self._keeper, self._keeper.directory.newest()
-        is_finite = newest == keeper.directory.last_finite()
+        manager, newest = self._manager, self._manager.directory.newest()
+        is_finite = newest == manager.directory.last_finite()
         if (
             newest
             and is_finite
-            and completed == (run.model, keeper.directory.manifests[newest].step)
+            and completed == (run.model, manager.directory.manifests[newest].step)
         ):
             # The model is at that step already, unrounded, and may have been changed on purpose.
-            saved, rounded = keeper.continue_from(newest), False
-            extra = keeper.extra(newest)
+            saved, rounded = manager.continue_from(newest), False
+            extra = manager.extra(newest)
         else:
             run.compile_step()  # a custom step makes variables when it is first traced
-            saved, extra = keeper.resume(run.model)
+            saved, extra = manager.resume(run.model)
             rounded = any(map(saved.is_rounded, saved.variables))
         assert saved.fit is not None
         run.resume(saved.step, saved.fit, extra)
@@ -138,7 +138,7 @@ class ShardedCheckpoint(Resumable):
                 f"Can't keep the best by {self.monitor}: the logs have {list(logs or {})}.",
                 stacklevel=2,
             )
-        if self._is_due() or self.save_freq == "epoch" or self._keeper.improves(self._score()):
+        if self._is_due() or self.save_freq == "epoch" or self._manager.improves(self._score()):
             self.save_now()
 
     def _is_due(self) -> bool:
@@ -159,7 +159,7 @@ class ShardedCheckpoint(Resumable):
         assert run is not None
         if run.step != self._saved_step:
             self._saved_step = run.step
-            self._keeper.save(run.model, run.step, self._score(), *run.get_state())
+            self._manager.save(run.model, run.step, self._score(), *run.get_state())
 
 
 class BF16Checkpoint(ShardedCheckpoint):

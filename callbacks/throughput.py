@@ -64,7 +64,7 @@ class Throughput(Metered):
     def _cost(self, compiled: Compiled, given: Given) -> tuple[float, int]:
         """A step's FLOPs, and the bytes that it needs on a device."""
         plan, memory = self._session.plan, compiled.program.memory_bytes()
-        problem = self._session.survey(*given, {layer_of(key) for key, _ in plan.outputs})
+        problem = self._session.trace_step(*given, {layer_of(key) for key, _ in plan.outputs})
         if memory is None:
             plan = distribution.estimated(plan, problem, distribution.profile_for(None))
             assert plan.estimate is not None

@@ -49,7 +49,7 @@ def relayout(value: Any, layout: Layout) -> Any:
     mesh, axes = _request(layout, tensor.shape)
     if tracing.current is not None:
         _require_step_mesh(mesh)
-        return tracing.current.pin(keras.ops.convert_to_tensor(tensor), axes)
+        return tracing.current.constrain(keras.ops.convert_to_tensor(tensor), axes)
     if (concrete := ops.concrete(tensor)) is None:
         if tensors.default.in_model and _compat.inside_layer_call():  # it has no distribution
             return keras.ops.convert_to_tensor(tensor)

@@ -70,13 +70,13 @@ def require_no_tables(step: Any) -> None:
 
 
 class HostResult:
-    def __init__(self, values: list[np.ndarray], alarms: Sequence[str]) -> None:
-        self._alarms = alarms
-        self._culprits, self._values = values[: bool(alarms)], values[bool(alarms) :]
+    def __init__(self, values: list[np.ndarray], checks: Sequence[str]) -> None:
+        self._checks = checks
+        self._bad_values, self._values = values[: bool(checks)], values[bool(checks) :]
 
     def check(self) -> None:
-        if self._alarms:
-            effects.sound(self._alarms, *self._culprits)
+        if self._checks:
+            effects.raise_failed(self._checks, *self._bad_values)
 
     def numpy(self) -> list[np.ndarray]:
         return self._values
@@ -96,9 +96,9 @@ class Chain:
         batch: Batch,
         runner: Runner,
         owners: Callable[[Mesh], list[int]],
-        alarms: Sequence[str],
+        checks: Sequence[str],
     ) -> None:
-        self._alarms = alarms
+        self._checks = checks
         anchored = batch.anchored or frozenset()
         self.cells: Sequence[Cell] = list(flat.state.values())
         self.replicated = runner.replicated
@@ -169,7 +169,7 @@ class Chain:
             del given, results
         for key, cell in self._flat.new.items():
             values.commit(key, cell)
-        return HostResult([values.numpy(key) for key in self._flat.outputs], self._alarms)
+        return HostResult([values.numpy(key) for key in self._flat.outputs], self._checks)
 
 
 class _Values:

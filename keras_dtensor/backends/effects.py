@@ -1,4 +1,4 @@
-"""What a step does besides giving variables new values: it writes rows, and raises alarms."""
+"""What a step does besides assigning variables: it writes rows, and makes run-time checks."""
 
 from __future__ import annotations
 
@@ -26,21 +26,21 @@ class Effects:
     """Collects a trace's tensors, which become more outputs of the step."""
 
     def __init__(self) -> None:
-        self.alarms: list[str] = []
-        self.culprits: list[Any] = []
+        self.checks: list[str] = []
+        self.bad_values: list[Any] = []
         self.patches: dict[Cell, tuple[Any, Any]] = {}
         # Tensors that a shortcut has gone around, so that no gradient reaches them.
         self.bypassed: list[Any] = []
         # For the features that use the trace; it ends with the trace.
         self.notes: dict[Any, Any] = {}
 
-    def alarm(self, culprits: Any, messages: Sequence[str]) -> None:
-        """If some `culprits[n]` is not negative, the step changes nothing and raises a ValueError.
+    def add_check(self, bad_values: Any, messages: Sequence[str]) -> None:
+        """If `bad_values[n]` is not negative, the step changes nothing and raises a ValueError.
 
-        Its text is `messages[n]`, with the culprit in place of the first "{}".
+        Its text is `messages[n]`, with the bad value in place of the first "{}".
         """
-        self.culprits.append(culprits)
-        self.alarms += messages
+        self.bad_values.append(bad_values)
+        self.checks += messages
 
     def put_rows(self, cell: Cell, ids: Any, rows: Any) -> None:
         """Overwrite distinct rows of a matrix in place, after the step. Negative ids are idle."""
@@ -58,8 +58,8 @@ class Effects:
         return [tensor for patch in self.patches.values() for tensor in patch]
 
 
-def sound(alarms: Sequence[str], culprits: Any) -> None:
-    values = np.asarray(culprits)
+def raise_failed(checks: Sequence[str], bad_values: Any) -> None:
+    values = np.asarray(bad_values)
     for position in np.flatnonzero(values >= 0).tolist():
-        message = alarms[position].replace("{}", str(values[position]), 1)
+        message = checks[position].replace("{}", str(values[position]), 1)
         raise ValueError(f"{message} The step has changed nothing.")

@@ -20,7 +20,7 @@ from .storage.transfer import Scattered
 if TYPE_CHECKING:
     from .storage.cell import Cell
 
-# In the axes of a pin: the engine may split this dimension as it likes.
+# In the axes of a sharding constraint: the engine may split this dimension as it likes.
 FREE = "?"
 
 # Takes a batch's flat tensors, may assign variables, and returns flat tensors.
@@ -87,13 +87,13 @@ class Trace(Protocol):
 
     def write(self, cell: Cell, value: Any) -> None: ...
 
-    def can_raise_alarms(self) -> bool:
+    def can_add_checks(self) -> bool:
         """False where a loss would need to, but can't: in one of TensorFlow's loops or branches."""
 
     def take_rows(self, cell: Cell, ids: Any) -> Any:
         """Rows of a matrix, which stays where it is. The ids are valid, and there's no gradient."""
 
-    def pin(self, tensor: Any, axes: Axes) -> Any:
+    def constrain(self, tensor: Any, axes: Axes) -> Any:
         """`tensor`, and its gradient, laid out as `axes` say."""
 
     def mark(self, tensor: Any, name: str) -> Any:
@@ -109,15 +109,15 @@ class PureStep:
 
     `apply(state, batch)` takes the values of `written + read` in their true shapes, and gives the
     new values of `written` and the step's outputs. After the new values come the ids and the rows
-    for each of `patched`, which are among `read`. With `alarms`, the first output is their
-    culprits. `Effects` describes both.
+    for each of `patched`, which are among `read`. With `checks`, the first output is their
+    bad_values. `Effects` describes both.
     """
 
     written: Sequence[Cell]
     read: Sequence[Cell]
     apply: Callable[[Sequence[Any], Sequence[Any]], tuple[list[Any], list[Any]]]
     patched: Sequence[Cell] = ()
-    alarms: Sequence[str] = ()
+    checks: Sequence[str] = ()
 
 
 class Result(Protocol):
@@ -224,7 +224,7 @@ class Backend(Protocol):
     ) -> Program:
         """Trace `function`, which is expected to use `cells` and may find others."""
 
-    def survey(
+    def trace_graph(
         self, function: StepFunction, batch: Batch, cells: Sequence[Cell], engine: str
     ) -> Graph:
         """Trace `function` for the planner, without using any device."""

@@ -21,7 +21,7 @@ from .storage import Folder
 _AFRESH = "Start again with resume=False, or in another directory."
 
 
-class Keeper:
+class Manager:
     """Only process 0 changes the directory, and only its view of it is kept up to date."""
 
     def __init__(self, folder: Folder, rounds: bool, keeps_rest: bool, count: int | None) -> None:

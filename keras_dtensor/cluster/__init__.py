@@ -20,7 +20,7 @@ from .errors import ClusterError
 from .exits import Exits
 
 if TYPE_CHECKING:
-    from .client import Link
+    from .client import Client
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Job:
     # One more on process 0, for when both frameworks run.
     spare: Address
     gpus: list[int] | None
-    # Longer than the hub's, whose verdicts are the clearer.
+    # Longer than the coordinator's, whose verdicts are the clearer.
     timeout: int
 
     @property
@@ -42,15 +42,15 @@ class Job:
 
 
 job: Job | None = None
-_link: Link | None = None
+_client: Client | None = None
 _gates = itertools.count()
 
 
 def join(cluster: Cluster, timeout: float, use_gpus: bool) -> None:
     """Wait for every process, and stay tied to them for the life of this one."""
-    from .client import Link  # asyncio is slow to import
+    from .client import Client  # asyncio is slow to import
 
-    global job, _link
+    global job, _client
     listed = cluster.servers[cluster.rank] if cluster.servers else None
     if listed and cluster.rank:
         ports.free_port(listed.port)
@@ -58,12 +58,12 @@ def join(cluster: Cluster, timeout: float, use_gpus: bool) -> None:
     port = given.port if given else ports.free_port()
     about = {"port": port, "spare": ports.free_port(), "gpus": gpus.visible() if use_gpus else []}
     exits = Exits(cluster.rank)
-    link = Link(cluster, timeout, about, exits.on_verdict)
-    exits.watch(link)
-    servers = tuple(Address(member["host"], member["port"]) for member in link.members)
-    own_gpus = gpus.share([member["gpus"] for member in link.members], cluster.rank)
-    spare = Address(servers[0].host, link.members[0]["spare"])
-    job, _link = Job(cluster, servers, spare, own_gpus, int(timeout) + 10), link
+    client = Client(cluster, timeout, about, exits.on_verdict)
+    exits.watch(client)
+    servers = tuple(Address(member["host"], member["port"]) for member in client.members)
+    own_gpus = gpus.share([member["gpus"] for member in client.members], cluster.rank)
+    spare = Address(servers[0].host, client.members[0]["spare"])
+    job, _client = Job(cluster, servers, spare, own_gpus, int(timeout) + 10), client
 
 
 def rank() -> int:
@@ -76,8 +76,8 @@ def size() -> int:
 
 def announce(label: str) -> None:
     """Begin something that every process must do next, without waiting for them."""
-    if _link:
-        _link.announce(label)
+    if _client:
+        _client.announce(label)
 
 
 def exchange(
@@ -87,13 +87,15 @@ def exchange(
 
     After `patience` seconds it raises `TimeoutError`; the others can still finish the exchange.
     """
-    return _link.exchange(label, value, in_turn=in_turn, patience=patience) if _link else [value]
+    return (
+        _client.exchange(label, value, in_turn=in_turn, patience=patience) if _client else [value]
+    )
 
 
 def note_error(error: BaseException) -> None:
     """If the job ends before the processes are next in step, it names `error` as the cause."""
-    if _link:
-        _link.note_error(error)
+    if _client:
+        _client.note_error(error)
 
 
 @contextlib.contextmanager
@@ -112,12 +114,12 @@ def of_process_0(label: str, value: Any) -> Any:
 
 def new_gate() -> Callable[[bool], bool]:
     """A function that is true in every process at the same call, soon after any passed it True."""
-    return functools.partial(_link.gate, str(next(_gates))) if _link else bool
+    return functools.partial(_client.gate, str(next(_gates))) if _client else bool
 
 
 def agree(topic: str, facts: Mapping[str, Any], remedy: str) -> None:
     """Raise in every process unless all have the same `facts`."""
-    if not _link:
+    if not _client:
         return
     texts = {name: str(value) for name, value in facts.items()}
     digest = hashlib.sha256(json.dumps(texts, sort_keys=True).encode()).hexdigest()

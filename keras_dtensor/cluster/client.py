@@ -1,4 +1,4 @@
-"""One process's connection to the hub, served by a thread of its own."""
+"""One process's connection to the coordinator, served by a thread of its own."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from collections.abc import Callable
 from typing import Any
 
 from . import ports, wire
-from .coordinator import Hub
+from .coordinator import Coordinator
 from .environment import Cluster
 from .errors import ClusterError, raised
 from .wire import Message
@@ -23,10 +23,10 @@ from .wire import Message
 _NOTED = "_dtensor_noted"
 
 
-class Link:
+class Client:
     """Making one waits for every process. `members` then has each one's `about`, and its host.
 
-    `on_verdict` is called, on the link's thread, with the reason why the job can't go on.
+    `on_verdict` is called, on the client's thread, with the reason why the job can't go on.
     """
 
     def __init__(
@@ -45,15 +45,15 @@ class Link:
         self._passed: collections.Counter[str] = collections.Counter()
         self._halts: dict[str, int | None] = {}
         self._left = False
-        self._hub = Hub(cluster.size, timeout) if cluster.rank == 0 else None
-        listener = ports.listen(cluster.coordinator) if self._hub else None
+        self._coordinator = Coordinator(cluster.size, timeout) if cluster.rank == 0 else None
+        listener = ports.listen(cluster.coordinator) if self._coordinator else None
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="keras_dtensor", daemon=True).start()
         joining = asyncio.run_coroutine_threadsafe(self._join(listener, about), self._loop)
         self.members: list[Message] = joining.result()
 
     def announce(self, label: str) -> None:
-        """Begin something that every process must do next. Nothing waits; the hub compares."""
+        """Begin what every process must do next. Nothing waits; the coordinator compares."""
         if (error := sys.exception()) is not None:  # this is clean-up, which others may not do
             self.note_error(error)
         with self._changed:
@@ -61,7 +61,7 @@ class Link:
             self._unreported.append(label)
 
     def note_error(self, error: BaseException) -> None:
-        """Tell the hub, once, of an error that may yet be handled."""
+        """Tell the coordinator, once, of an error that may yet be handled."""
         is_fault = isinstance(error, Exception | KeyboardInterrupt)
         if is_fault and not isinstance(error, StopIteration) and _NOTED not in vars(error):
             vars(error)[_NOTED] = True
@@ -111,7 +111,7 @@ class Link:
 
     def disown(self) -> None:
         """In a forked child, let go of the sockets, or they would hide the parent's death."""
-        members = self._hub.members.values() if self._hub else ()
+        members = self._coordinator.members.values() if self._coordinator else ()
         with open(os.devnull) as nothing:
             for writer in (self._writer, *(member.writer for member in members)):
                 if (number := writer.get_extra_info("socket").fileno()) >= 0:
@@ -133,8 +133,8 @@ class Link:
 
     async def _join(self, listener: Any, about: Message) -> list[Message]:
         cluster = self.cluster
-        if self._hub:
-            await self._hub.listen(listener)
+        if self._coordinator:
+            await self._coordinator.listen(listener)
         hello = wire.encode({"rank": cluster.rank, "size": cluster.size, "about": about})
         answer, cause = None, "no answer"
         with contextlib.suppress(TimeoutError):
@@ -148,7 +148,7 @@ class Link:
                         cause = os.strerror(e) if (e := error.errno or 0) > 0 else str(error)
                     else:
                         self._writer.write(hello)
-                        # The hub's own deadline comes first, and it knows who is absent.
+                        # The coordinator's own deadline comes first, and it knows who is absent.
                         when = deadline.when()
                         deadline.reschedule(self._loop.time() + self.timeout + 2)
                         if (answer := await wire.receive(reader)) and "rank" not in answer:

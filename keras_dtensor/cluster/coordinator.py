@@ -31,7 +31,7 @@ class Member:
     kept_up: float = field(default_factory=time.monotonic)
 
 
-class Hub:
+class Coordinator:
     def __init__(self, size: int, timeout: float) -> None:
         self._size, self._timeout = size, timeout
         self.members: dict[int, Member] = {}

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from .errors import PEER_FAILED, raised
 
 if TYPE_CHECKING:
-    from .client import Link
+    from .client import Client
 
 # A lost peer also breaks collectives. This long a wait tells that from a failure of one's own.
 GRACE_SECONDS = 0.5
@@ -25,20 +25,20 @@ class Exits:
         # The status of this process's own failure, once that is reported.
         self._status: int | None = None
         self._requested = 0
-        self._link: Link | None = None
+        self._client: Client | None = None
 
-    def watch(self, link: Link) -> None:
-        self._link = link
+    def watch(self, client: Client) -> None:
+        self._client = client
         show, leave = sys.excepthook, sys.exit
 
         def excepthook(kind: type[BaseException], error: BaseException, trace: Any) -> None:
             ours = os.getpid() == self._pid
             if ours:
-                link.await_verdict(GRACE_SECONDS)
+                client.await_verdict(GRACE_SECONDS)
             show(kind, error, trace)
             if ours:
                 status = 130 if kind is KeyboardInterrupt else 1
-                self._fail(link, status, raised(error))
+                self._fail(client, status, raised(error))
 
         def exit(status: Any = None) -> NoReturn:
             # Nothing else tells an exit handler the status.
@@ -48,29 +48,31 @@ class Exits:
         def at_exit() -> None:
             if os.getpid() == self._pid:
                 if self._requested:
-                    self._fail(link, self._requested, f"exited with status {self._requested}.")
-                link.finish()
+                    self._fail(client, self._requested, f"exited with status {self._requested}.")
+                client.finish()
 
         sys.excepthook, sys.exit = excepthook, exit
         atexit.register(at_exit)
-        os.register_at_fork(after_in_child=link.disown)
+        os.register_at_fork(after_in_child=client.disown)
 
     def on_verdict(self, verdict: str) -> NoReturn:
         if self._status is None:
             text = f"\nkeras_dtensor: ending process {self._rank}: {verdict}\n"
-            noted = self._link and self._link.noted
+            noted = self._client and self._client.noted
             if noted and f"process {self._rank} {noted[0]}" in verdict:  # it will never be raised
                 text, self._status = f"\n{noted[1]}{text}", 1
             with contextlib.suppress(OSError):
                 os.write(2, text.encode(errors="backslashreplace"))
         if self._rank == 0:
-            time.sleep(GRACE_SECONDS)  # the others hear the verdict before they lose the hub
+            time.sleep(
+                GRACE_SECONDS
+            )  # the others hear the verdict before they lose the coordinator
         _leave(self._status or PEER_FAILED)
 
-    def _fail(self, link: Link, status: int, what: str) -> NoReturn:
+    def _fail(self, client: Client, status: int, what: str) -> NoReturn:
         self._status = status
-        link.report_failure(what)
-        link.await_verdict(5)
+        client.report_failure(what)
+        client.await_verdict(5)
         _leave(status)
 
 

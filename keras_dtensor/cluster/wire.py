@@ -1,4 +1,4 @@
-"""Messages between a process and the hub: one JSON object per line."""
+"""Messages between a process and the coordinator: one JSON object per line."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ async def receive(reader: asyncio.StreamReader) -> Message | None:
 
 
 def report_interval(size: int) -> float:
-    """Seconds between reports, such that the hub reads about a hundred a second at most."""
+    """Seconds between reports, such that the coordinator reads about a hundred a second at most."""
     return max(0.25, size / 100)
 
 

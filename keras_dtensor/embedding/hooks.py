@@ -25,7 +25,7 @@ _applying = _Applying()
 
 
 def install() -> None:
-    """Before the other hooks, so that the planner's surveys stop short of these."""
+    """Before the other hooks, so that the planner's traces stop short of these."""
     patch(keras.Optimizer, "build", _builder)
     for kind in (keras.Optimizer, keras.optimizers.LossScaleOptimizer):
         patch(kind, "apply", _updater)

@@ -109,7 +109,7 @@ def _groups(trace: Trace, tables: Tables, requests: Mapping[Any, Request]) -> li
 def _row_numbers(trace: Trace, stack: Stack, requests: Sequence[Request]) -> Any:
     ids = _side_by_side([ops.reshape(r.ids, (r.ids.shape[0], _width(r))) for r in requests])
     if stack.variable.layout.is_split:  # any device may own any id
-        ids = trace.pin(ids, (None, None))
+        ids = trace.constrain(ids, (None, None))
     columns = [request for request in requests for _ in range(_width(request))]
     dtype = keras.backend.standardize_dtype(ids.dtype)
     sizes = np.array([[r.table.vocabulary_size for r in columns]], dtype)
@@ -118,8 +118,8 @@ def _row_numbers(trace: Trace, stack: Stack, requests: Sequence[Request]) -> Any
 
     over = ops.greater_equal(ids, sizes)
     if (policies == "error").any():
-        culprits = ops.where(ops.logical_and(over, policies == "error"), ids, -1)
-        trace.effects.alarm(ops.max(culprits, axis=0), list(map(_complaint, columns)))
+        bad_values = ops.where(ops.logical_and(over, policies == "error"), ids, -1)
+        trace.effects.add_check(ops.max(bad_values, axis=0), list(map(_complaint, columns)))
     ids = ops.where(over, np.where(policies == "clip", sizes - 1, -1), ids)
     return ops.cast(ops.where(ids >= 0, ops.add(ids, starts), -1), "int32")
 

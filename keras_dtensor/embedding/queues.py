@@ -228,7 +228,7 @@ def _kind(array: Any) -> Any:
 def _joined(*parts: Any) -> Any:
     if parts[0] is None:
         return None
-    if parts[0].ndim > 1:  # bags, each padded to its own width
+    if parts[0].ndim > 1:  # ragged ids, each padded to its own width
         width = max(part.shape[-1] for part in parts)
         ends = [[*[(0, 0)] * (p.ndim - 1), (0, width - p.shape[-1])] for p in parts]
         parts = tuple(

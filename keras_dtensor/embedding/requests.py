@@ -107,7 +107,7 @@ def of_tables(tables: Tables, ids: Any) -> dict[int, Request]:
         if len(given.shape) != 1:
             raise ValueError(
                 f'the ids for the table "{name}" have the shape {tuple(given.shape)}, but a list '
-                "holds vectors. Give bags in a dict by feature."
+                "holds vectors. Give ragged ids in a dict by feature."
             )
     return requests
 

@@ -47,7 +47,7 @@ def take(trace: Trace, variable: keras.Variable, ids: Any) -> Any:
     rows = trace.take_rows(variable.cell, ops.maximum(ids, 0))
     if not variable.layout.is_split:
         return rows
-    return trace.pin(rows, (*[None] * len(ids.shape), variable.layout.axes[1]))
+    return trace.constrain(rows, (*[None] * len(ids.shape), variable.layout.axes[1]))
 
 
 def tapped(
@@ -84,15 +84,15 @@ def tapped(
 
 def summed(trace: Trace, pieces: Sequence[tuple[Any, Any]]) -> Gradient:
     """Adds up the gradients of repeated ids. Each piece is ids, and a gradient for each."""
-    lists = [ops.reshape(trace.pin(ids, (None, None)), (-1,)) for ids, _ in pieces]
-    ids = trace.pin(ops.concatenate(lists), (None,))
+    lists = [ops.reshape(trace.constrain(ids, (None, None)), (-1,)) for ids, _ in pieces]
+    ids = trace.constrain(ops.concatenate(lists), (None,))
     count = ids.shape[0]
     order = ops.argsort(ids)
     ordered = ops.take(ids, order)
     is_first = ops.cast(ops.not_equal(ordered, ops.pad(ordered + 1, [(1, 0)])[:-1] - 1), "int32")
     places = ops.cumsum(is_first) - 1  # padding sorts first and gets -1, which the sums drop
     distinct = ops.segment_sum((ordered + 1) * is_first, places, count) - 1
-    places = trace.pin(ops.segment_sum(places, order, count), (None,))
+    places = trace.constrain(ops.segment_sum(places, order, count), (None,))
 
     parts, start = [], 0
     for own, (_, rows) in zip(lists, pieces, strict=True):
@@ -101,7 +101,7 @@ def summed(trace: Trace, pieces: Sequence[tuple[Any, Any]]) -> Gradient:
         parts.append(ops.segment_sum(rows, places[start : start + size], count))
         start += size
     total = functools.reduce(operator.add, parts)
-    return Gradient(trace.pin(distinct, (None,)), trace.pin(total, (None, None)))
+    return Gradient(trace.constrain(distinct, (None,)), trace.constrain(total, (None, None)))
 
 
 def with_model(

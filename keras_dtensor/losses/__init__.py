@@ -85,7 +85,7 @@ class SparseCategoricalCrossentropy(keras.losses.SparseCategoricalCrossentropy):
             return False
         if self.fn is not keras.losses.sparse_categorical_crossentropy:
             return False
-        if _compat.hides_logits(y_pred) or not tracing.current.can_raise_alarms():
+        if _compat.hides_logits(y_pred) or not tracing.current.can_add_checks():
             return False
         shape = tuple(y_pred.shape)
         given = functools.partial(_compat.loss_argument, self)
@@ -106,10 +106,10 @@ class SparseCategoricalCrossentropy(keras.losses.SparseCategoricalCrossentropy):
             mask = ops.not_equal(labels, ignored)
             labels = ops.where(mask, labels, 0)
         if tracing.current and keras.backend.backend() == "tensorflow":  # as the stock loss does
-            culprit = ops.where(ops.all(heads.is_known(labels, classes)), -1, 0)
+            bad_value = ops.where(ops.all(heads.is_known(labels, classes)), -1, 0)
             complaint = f"a label is outside the range [0, {classes}). Check the data."
-            tracing.current.effects.alarm(
-                ops.cast(ops.reshape(culprit, (1,)), "int64"), [complaint]
+            tracing.current.effects.add_check(
+                ops.cast(ops.reshape(bad_value, (1,)), "int64"), [complaint]
             )
         return labels, mask
 

@@ -62,13 +62,13 @@ def _runs_code_of(stock: type, layer: keras.Layer) -> bool:
 
 
 class Chunking(NamedTuple):
-    """The tokens are taken as `groups` equal parts, which `pin` puts on their devices.
+    """The tokens are taken as `groups` equal parts, which `constrain` puts on their devices.
 
     Each group sums its own gradient of the kernel, so that the devices add theirs up only once.
     """
 
     groups: int = 1
-    pin: Callable[[Any], Any] = lambda tensor: tensor
+    constrain: Callable[[Any], Any] = lambda tensor: tensor
     chunks: int | None = None
     align: bool = False
     with_gradients: bool = True
@@ -99,7 +99,7 @@ def fused_sum(head: Head, labels: Any, weights: Any, how: Chunking) -> Any:
     """
     units, classes = head.hidden.shape[-1], head.kernel.shape[0 if head.tied else 1]
     weights = ops.where(is_known(labels, classes), weights, 0)
-    hidden = how.pin(ops.reshape(ops.cast(head.hidden, head.dtype), (how.groups, -1, units)))
+    hidden = how.constrain(ops.reshape(ops.cast(head.hidden, head.dtype), (how.groups, -1, units)))
     labels, weights = (ops.reshape(x, hidden.shape[:2]) for x in (labels, weights))
     kernel = ops.cast(head.kernel, head.dtype)
     bias = None if head.bias is None else ops.cast(head.bias, head.dtype)
@@ -147,7 +147,7 @@ def _chunked(
         if latest is not None:
             # Always zero, but it keeps a compiler from starting all the chunks at once.
             part = part + ops.cast(latest > math.inf, part.dtype)
-        logits = how.pin(ops.einsum(f"gmd,{matrix}->gmv", part, kernel))
+        logits = how.constrain(ops.einsum(f"gmd,{matrix}->gmv", part, kernel))
         logits = ops.cast(logits if bias is None else logits + bias, wide)
         if logits.shape[-1] > classes:
             is_class = ops.reshape(ops.arange(logits.shape[-1]) < classes, (1, 1, -1))
@@ -160,9 +160,11 @@ def _chunked(
         slopes = (probabilities - ops.cast(hits, wide)) * ops.expand_dims(share, -1)
         if bias is not None:
             by_bias = _plus(by_bias, ops.sum(slopes, axis=1))
-        slopes = how.pin(ops.cast(slopes, safe))
-        by_hidden.append(how.pin(ops.einsum(f"gmv,{matrix}->gmd", slopes, ops.cast(kernel, safe))))
-        product = how.pin(ops.einsum(f"gmv,gmd->g{matrix}", slopes, ops.cast(part, safe)))
+        slopes = how.constrain(ops.cast(slopes, safe))
+        by_hidden.append(
+            how.constrain(ops.einsum(f"gmv,{matrix}->gmd", slopes, ops.cast(kernel, safe)))
+        )
+        product = how.constrain(ops.einsum(f"gmv,gmd->g{matrix}", slopes, ops.cast(part, safe)))
         by_kernel = _plus(by_kernel, ops.cast(product, wide))
         latest += by_kernel[:, :1, :1] + ops.cast(by_hidden[-1][:, :1, :1], wide)
     each = ops.concatenate(losses, axis=1)

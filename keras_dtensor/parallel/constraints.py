@@ -92,7 +92,7 @@ class Watcher:
         return False
 
 
-class Pins(Watcher):
+class Constraints(Watcher):
     """Layouts for single calls are made for one step, so another takes what suits its shapes."""
 
     def __init__(
@@ -130,7 +130,7 @@ class Pins(Watcher):
         if edge is not None:
             tensor = edge
         elif (axes := self._by_rows(tensor) if axes is None else axes) is not None:
-            tensor = trace.pin(tensor, axes)
+            tensor = trace.constrain(tensor, axes)
         return trace.mark(tensor, name) if name and name in self._remat else tensor
 
     def gradient(self, trace: Trace, gradient: Any, weight: keras.Variable) -> Any:
@@ -138,7 +138,7 @@ class Pins(Watcher):
         if self._reduce_dtype and type(gradient).__name__ != "IndexedSlices" and weight.ndim > 1:
             # The engines move this rounding in front of the sum over the devices.
             gradient = keras.ops.cast(keras.ops.cast(gradient, self._reduce_dtype), gradient.dtype)
-        return gradient if axes is None else trace.pin(gradient, axes)
+        return gradient if axes is None else trace.constrain(gradient, axes)
 
     def chunking(self, trace: Trace, head: heads.Head, chunks: int | None) -> heads.Chunking:
         rows, axis = head.hidden.shape[0], self._batch_axis
@@ -147,10 +147,10 @@ class Pins(Watcher):
         if axis is None or rows != self._rows or rows % self._batch_parts:
             return how
 
-        def pin(tensor: Any) -> Any:
-            return trace.pin(tensor, (axis, FREE, FREE))
+        def constrain(tensor: Any) -> Any:
+            return trace.constrain(tensor, (axis, FREE, FREE))
 
-        return how._replace(groups=self._batch_parts, pin=pin)
+        return how._replace(groups=self._batch_parts, constrain=constrain)
 
     def _wanted(self, layer: keras.Layer, name: str, tensor: Any) -> Axes | None:
         once, mesh = self._outputs.get(name), self._plan.mesh
@@ -186,10 +186,10 @@ _active = _Active()
 
 @contextlib.contextmanager
 def paused() -> Iterator[bool]:
-    """Leave the layers inside unwatched. Gives whether their outputs would have been pinned."""
+    """Leave the layers inside unwatched. Gives whether outputs would have been constrained."""
     watcher, _active.watcher = _active.watcher, None
     try:
-        yield isinstance(watcher, Pins)
+        yield isinstance(watcher, Constraints)
     finally:
         _active.watcher = watcher
 
@@ -198,7 +198,7 @@ def after_layer(trace: Trace, layer: keras.Layer, inputs: Any, outputs: Any) -> 
     outputs = trace.layer_called(layer, inputs, outputs)
     if (watcher := _active.watcher) is None:
         return outputs
-    fuses = head_users and isinstance(watcher, Pins) and watcher.fuses
+    fuses = head_users and isinstance(watcher, Constraints) and watcher.fuses
     if fuses and (head := heads.head_of(layer, inputs[0], inputs[1], outputs)):
         watcher.heads[id(outputs)] = outputs, head
     return watcher.outputs(trace, layer, outputs)
@@ -215,7 +215,7 @@ def take_head(logits: Any) -> heads.Head | None:
 
 
 def chunking(head: heads.Head, chunks: int | None) -> heads.Chunking:
-    if isinstance(_active.watcher, Pins) and tracing.current is not None:
+    if isinstance(_active.watcher, Constraints) and tracing.current is not None:
         return _active.watcher.chunking(tracing.current, head, chunks)
     return heads.Chunking(chunks=chunks)
 
@@ -225,7 +225,7 @@ def _is_accelerator() -> bool:
 
 
 def _read(weight: keras.Variable, value: Any) -> Any:
-    if isinstance(_active.watcher, Pins) and tracing.current is not None:
+    if isinstance(_active.watcher, Constraints) and tracing.current is not None:
         return _active.watcher.kernels.read(tracing.current, weight, value)
     return value
 
@@ -235,8 +235,8 @@ def gradient_applier(stock: Callable[..., Any]) -> Callable[..., Any]:
 
     def apply(self: keras.Optimizer, gradients: list[Any], weights: list[Any]) -> Any:
         if _active.watcher is not None and tracing.current is not None:
-            pin = functools.partial(_active.watcher.gradient, tracing.current)
-            gradients = list(map(pin, gradients, weights))
+            constrain = functools.partial(_active.watcher.gradient, tracing.current)
+            gradients = list(map(constrain, gradients, weights))
         return stock(self, gradients, weights)
 
     return apply

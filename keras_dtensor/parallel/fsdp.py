@@ -26,8 +26,8 @@ _OTHER_NORMS = (keras.layers.BatchNormalization, keras.layers.GroupNormalization
 
 def gathered(trace: Trace, tensor: Any, split: Axes, whole: Axes, mark: str | None) -> Any:
     """The gradient goes the other way, which makes a reduce-scatter of its sum."""
-    tensor = trace.pin(tensor, split)
-    return trace.pin(trace.mark(tensor, mark) if mark else tensor, whole)
+    tensor = trace.constrain(tensor, split)
+    return trace.constrain(trace.mark(tensor, mark) if mark else tensor, whole)
 
 
 class Kernels:
@@ -77,4 +77,4 @@ class Sequences:
             return gathered(trace, tensor, self._split.axes, (rows, None, FREE), self._mark)
         if id(layer) not in self._ends or shape[2] == getattr(layer, "input_dim", None):
             return None  # a tied table's logits are split by class
-        return trace.pin(trace.pin(tensor, (rows, None, None)), self._split.axes)
+        return trace.constrain(trace.constrain(tensor, (rows, None, None)), self._split.axes)

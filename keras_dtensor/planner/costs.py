@@ -212,7 +212,7 @@ class Costs:
             column.held.append(Held(GATHERED, size / self._m ** (wanted is not None), flow.used))
 
     def _caution(self, flow: Flow, wanted: int | None) -> float:
-        """A plan pins only weights and layers' outputs, and the compiler decides what lies between.
+        """A plan constrains only weights and layers' outputs; the compiler decides the rest.
 
         It gathers a weight, or an output for the next layer, as expected. Other changes of layout
         often cost several gathers.
@@ -223,8 +223,10 @@ class Costs:
             return 3 * self._m
         if flow.value.node.weight:
             return 1.25
-        is_pinned = self.options.led_by[self.options.step.unit_of[flow.value.node]] is Kind.MARK
-        return 1.5 if is_pinned and any(_enters_layer(use.node) for use in flow.uses) else 4
+        is_constrained = (
+            self.options.led_by[self.options.step.unit_of[flow.value.node]] is Kind.MARK
+        )
+        return 1.5 if is_constrained and any(_enters_layer(use.node) for use in flow.uses) else 4
 
     def _connect_weight(self, flow: Flow, size: float, is_cast: bool) -> None:
         node, count = flow.value.node, len(flow.used.starts)

@@ -10,7 +10,7 @@ import numpy as np
 from ..backends.passes.graph import Kind
 from .dataflow import Node
 
-# An output is a waist if everything else that crosses it, such as a mask, is this small beside it.
+# An output is a cut point if all else that crosses it, such as a mask, is this small beside it.
 SLACK = 0.5
 # It is none if it is this many times as large as outputs before and after it, within some products.
 BULGE, REACH = 3, 6

@@ -173,12 +173,14 @@ def _run_group(
             _compat.forget_loss(owner, loss)
         return [*outputs, *map(effects.get_current_value, outcome.assigned), *effects.losses]
 
-    with constraints.paused() as pinning:
+    with constraints.paused() as constraining:
 
         def spread(stack: Any) -> Any:
-            if not pinning or tracing.current is None or stack.shape[0] != mesh.size:
+            if not constraining or tracing.current is None or stack.shape[0] != mesh.size:
                 return stack
-            return tracing.current.pin(stack, (mesh.axis_names, *[FREE] * (len(stack.shape) - 1)))
+            return tracing.current.constrain(
+                stack, (mesh.axis_names, *[FREE] * (len(stack.shape) - 1))
+            )
 
         results = backend_scopes.current().mapped(on_device, list(map(spread, stacks)))
         end = len(results) - len(outcome.owners)

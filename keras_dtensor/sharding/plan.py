@@ -208,7 +208,7 @@ class Plan:
         if hidden := len(self.outputs) - len(shown):
             lines.append(f"Outputs laid out by the planner: {hidden}")
         if self.remat:
-            lines.append(f"Stretches recomputed in the backward pass: {len(self.remat)}")
+            lines.append(f"Segments recomputed in the backward pass: {len(self.remat)}")
         if self.estimate:
             lines += self.estimate.lines(self.memory_limit)
         if self.replicated:

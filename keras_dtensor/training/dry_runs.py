@@ -57,7 +57,7 @@ def plan(
     in_use = session is not None and chosen is session.distribution
     if isinstance(chosen, AutoParallel) and data is not None:
         own = automatic.own_plans(chosen, walk(model), engine)[0]
-        problem = _survey(model, data, own)
+        problem = _trace(model, data, own)
         best = automatic.Chooser(chosen, walk(model), problem, chosen._limit()).best(checked=False)
         if not chosen.remat:
             return best
@@ -68,7 +68,7 @@ def plan(
     found = session.plan if session and in_use else planning.make_plan(walk(model), chosen, engine)
     if data is None:
         return found
-    problem = _survey(model, data, found)
+    problem = _trace(model, data, found)
     if chosen.remat:
         found = dataclasses.replace(found, remat=automatic.blocks_of(problem))
     return automatic.estimated(
@@ -109,7 +109,7 @@ def _build(model: keras.Model, session: Session | None, batch: tuple[Any, ...]) 
             _compat.initialize_pending()
 
 
-def _survey(model: keras.Model, batch: tuple[Any, ...], own: Plan) -> Problem:
+def _trace(model: keras.Model, batch: tuple[Any, ...], own: Plan) -> Problem:
     """Training, unless the model is not compiled or the batch lacks the labels for its loss."""
     backend = backends.current()
     is_stock = not building.has_custom_step(model, "train")
@@ -119,7 +119,7 @@ def _survey(model: keras.Model, batch: tuple[Any, ...], own: Plan) -> Problem:
         if kind == "train" and (is_stock or backend.builds_before_stepping):
             with _compat.pending_hidden():
                 _compat.build_loss_and_metrics(model, building.symbolic(batch))
-        return tracing.survey(
+        return tracing.trace_step(
             model,
             lambda data: backend.step(model, kind, data),
             *trees.split(batch if len(batch) > 1 else batch[0], trees.to_host),

@@ -55,8 +55,8 @@ class Run:
         self.in_epoch = False
         self.terminating = self.resumed = False
         self._data, self._callbacks = data, callbacks
-        self._keepers = [c for c in callbacks.callbacks if isinstance(c, Resumable)]
-        self._position = Position(data) if self._keepers else None
+        self._savers = [c for c in callbacks.callbacks if isinstance(c, Resumable)]
+        self._position = Position(data) if self._savers else None
         self._saved: tuple[dict[str, Any], dict[str, np.ndarray]] | None = None
         self._initial_epoch, self._stopped_early = initial_epoch, False
         # A checkpoint holds the state of these, so it comes after them.
@@ -69,13 +69,13 @@ class Run:
     @contextlib.contextmanager
     def followed(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            if self._keepers and threading.current_thread() is threading.main_thread():
+            if self._savers and threading.current_thread() is threading.main_thread():
                 previous = signal.signal(signal.SIGTERM, self._on_sigterm)
                 stack.callback(signal.signal, signal.SIGTERM, previous or signal.SIG_DFL)
-            for keeper in self._keepers:
-                stack.enter_context(keeper.following(self))
+            for saver in self._savers:
+                stack.enter_context(saver.following(self))
             yield
-        if self._keepers and any(cluster.exchange("the end of fit", self.terminating)):
+        if self._savers and any(cluster.exchange("the end of fit", self.terminating)):
             raise SystemExit(128 + signal.SIGTERM)
 
     def _on_sigterm(self, *_: Any) -> None:
@@ -152,8 +152,8 @@ class Run:
         told = cluster.exchange(label, [bool(self.model.stop_training), self.terminating])
         self.model.stop_training, terminating = map(any, zip(*told, strict=True))
         if last or terminating or self.model.stop_training:
-            for keeper in self._keepers:
-                keeper.save_now()
+            for saver in self._savers:
+                saver.save_now()
         if terminating:
             raise SystemExit(128 + signal.SIGTERM)
 

@@ -23,8 +23,8 @@ from ..data.rows import Comparison
 from ..parallel import placing, planning
 from ..parallel.auto import distribution as automatic
 from ..parallel.auto.distribution import AutoParallel
-from ..parallel.auto.replanning import STEPS, Pilot
-from ..parallel.constraints import Pins
+from ..parallel.auto.replanning import STEPS, Replanner
+from ..parallel.constraints import Constraints
 from ..parallel.distributions import DataParallel, Distribution, FullySharded
 from ..parallel.planning import ORIGIN, OWN_AXES, Origin
 from ..planner.problem import Problem
@@ -107,7 +107,7 @@ class Session:
         self.validation: Any = None
         self._backend = backends.current()
         self._plan: Plan | None = None
-        self._pilot: Pilot | None = None
+        self._replanner: Replanner | None = None
         self._structure = Structure()
         self._facts: list[Any] = []
         self._traced = False
@@ -163,7 +163,7 @@ class Session:
         compiled = self._programs.get(key)
         if compiled is not None and compiled.attributes == self._attributes(task):
             return compiled
-        self._steer(task, skeleton, arrays)
+        self._replan(task, skeleton, arrays)
         if task.name == "train":
             self._trainables.check(self.model)
         compiled = self._compile(task, skeleton, specs, arrays)
@@ -192,17 +192,17 @@ class Session:
         """Stock Keras runs `model(x)` eagerly, so there a changed attribute counts at once."""
         return keys.of_attributes(self._structure.layers.values()) if task.name == "call" else None
 
-    def survey(
+    def trace_step(
         self, task: Task, skeleton: trees.Skeleton, arrays: Sequence[Any], laid_out: Collection[str]
     ) -> Problem:
         with self._policy(self._structure, self.distribution).scope():
             given = task.function, skeleton, arrays, self.engine, laid_out
-            return tracing.survey(self.model, *given)
+            return tracing.trace_step(self.model, *given)
 
     def _policy(self, structure: Structure, distribution: Distribution) -> Distribution:
         """What decides the layouts: `distribution`, or the plan that it has led to."""
-        piloted = self._pilot is not None and self._pilot.auto is distribution
-        return self._pilot.policy(structure) if self._pilot and piloted else distribution
+        planned = self._replanner is not None and self._replanner.auto is distribution
+        return self._replanner.policy(structure) if self._replanner and planned else distribution
 
     def _make_plan(self, structure: Structure, distribution: Distribution, whole: bool) -> Plan:
         policy = self._policy(structure, distribution)
@@ -210,20 +210,22 @@ class Session:
         plan = planning.make_plan(structure, policy, self.engine, whole=whole, traced=self._traced)
         return dataclasses.replace(plan, remat=self._blocks) if distribution.remat else plan
 
-    def _steer(self, task: Task, skeleton: trees.Skeleton, arrays: Sequence[Any]) -> None:
+    def _replan(self, task: Task, skeleton: trees.Skeleton, arrays: Sequence[Any]) -> None:
         """Decide what only a trace of this step can tell, and move there, if that is due."""
         auto = self.distribution
         if auto.remat and task.name == "train":
-            self._blocks = automatic.blocks_of(self.survey(task, skeleton, arrays, ()))
+            self._blocks = automatic.blocks_of(self.trace_step(task, skeleton, arrays, ()))
             self.use(auto, self.whole)
         if not isinstance(auto, AutoParallel):
             return
-        pilot = self._pilot if self._pilot and self._pilot.auto is auto else Pilot(auto)
-        if pilot.is_due(self._structure, task.name, arrays):
-            laid_out = pilot.laid_out(self._structure, self.engine)
-            problem = self.survey(task, skeleton, arrays, laid_out)
-            pilot.start(walk(self.model), task.name, arrays, problem)
-            self._pilot = pilot
+        replanner = (
+            self._replanner if self._replanner and self._replanner.auto is auto else Replanner(auto)
+        )
+        if replanner.is_due(self._structure, task.name, arrays):
+            laid_out = replanner.laid_out(self._structure, self.engine)
+            problem = self.trace_step(task, skeleton, arrays, laid_out)
+            replanner.start(walk(self.model), task.name, arrays, problem)
+            self._replanner = replanner
             self.use(auto, self.whole)
 
     def _shrinks(self, task: Task, compiled: Compiled) -> bool:
@@ -232,8 +234,12 @@ class Session:
         needed = compiled.program.memory_bytes() if limit and task.name in STEPS else None
         if not limit or needed is None:
             return False
-        pilot = self._pilot
-        if pilot and pilot.auto is self.distribution and pilot.compiled(task.name, needed):
+        replanner = self._replanner
+        if (
+            replanner
+            and replanner.auto is self.distribution
+            and replanner.compiled(task.name, needed)
+        ):
             self.use(self.distribution, self.whole)
             return True
         if needed > limit:
@@ -294,11 +300,11 @@ class Session:
             lean=type(policy) is not DataParallel or policy.remat,
             splits_gradients=type(policy) is FullySharded and policy.stage > 1,
         )
-        pins = Pins(policy, self._plan, self._structure, batch, task.name == "train")
+        interceptor = Constraints(policy, self._plan, self._structure, batch, task.name == "train")
         outputs: list[trees.Skeleton] = []
 
         def function(inputs: Sequence[Any]) -> list[Any]:
-            with pins.applied():
+            with interceptor.applied():
                 result = task.function(skeleton.fill(inputs))
                 shape, tensors = trees.split(result, keras.ops.convert_to_tensor, task.masks)
             outputs.append(shape)
@@ -316,9 +322,9 @@ class Session:
                 with policy.scope(), _compat.without_stock_distribution():
                     program = placing.compiled(compile_step, is_placed)
                 batch = dataclasses.replace(batch, sample=())
-                return Compiled(program, batch, outputs[-1], pins.captures)
+                return Compiled(program, batch, outputs[-1], interceptor.captures)
             except Bypassed:
-                pins.fuses = False
+                interceptor.fuses = False
             except EngineError as error:
                 if self.engine == self._backend.engines[-1]:
                     raise

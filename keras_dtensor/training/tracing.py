@@ -25,7 +25,7 @@ from ..variables.variable import bytes_of, dtype_of, is_sharded, set_cell, shape
 _NOWHERE = Mesh({"batch": 1})
 
 
-def survey(
+def trace_step(
     model: keras.Model,
     step: Callable[[Any], Any],
     skeleton: trees.Skeleton,
@@ -41,26 +41,26 @@ def survey(
     rows = next((spec.shape[0] for spec in specs if spec.shape), None)
     batch = Batch(specs, rows, _NOWHERE, (), arrays)
     structure = walk(model)
-    surveyor = _Surveyor(structure, laid_out)
+    marker = _Marker(structure, laid_out)
 
     def function(inputs: Sequence[Any]) -> list[Any]:
-        with surveyor.applied():
+        with marker.applied():
             outputs = trees.split(step(skeleton.fill(inputs)), keras.ops.convert_to_tensor)[1]
-        return [*outputs, *surveyor.take_gradients()]
+        return [*outputs, *marker.take_gradients()]
 
     twins = {id(one): _twin(one) for one in structure.optimizers.values() if not one.built}
     with _compat.pending_hidden(), _lent_cells(structure) as cells:
         try:
             with _compat.without_stock_distribution():
-                graph = backends.current().survey(function, batch, cells, engine)
+                graph = backends.current().trace_graph(function, batch, cells, engine)
         finally:
             _compat.set_added_losses(model, [])  # they are the trace's tensors
-        slots, others = _optimizer_bytes(structure, surveyor.updates, twins)
+        slots, others = _optimizer_bytes(structure, marker.updates, twins)
     if len(walk(model).entries) > len(structure.entries):  # the trace built something
-        return survey(model, step, skeleton, arrays, engine, laid_out)
+        return trace_step(model, step, skeleton, arrays, engine, laid_out)
 
     gradients = collections.defaultdict(list)
-    for weight, number in zip(reversed(surveyor.weights), reversed(graph.outputs), strict=False):
+    for weight, number in zip(reversed(marker.weights), reversed(graph.outputs), strict=False):
         gradients[id(weight)].append(number)
     weights = [
         Weight(
@@ -74,10 +74,10 @@ def survey(
         for entry, cell in zip(structure.entries, cells, strict=True)
         if entry.role == "weight"
     ]
-    return Problem(graph, rows, weights, surveyor.paths, others, engine, {})
+    return Problem(graph, rows, weights, marker.paths, others, engine, {})
 
 
-class _Surveyor(Watcher):
+class _Marker(Watcher):
     """Marks the layers' outputs, and takes the gradients in the optimizers' place."""
 
     def __init__(self, structure: Structure, laid_out: Collection[str]) -> None:

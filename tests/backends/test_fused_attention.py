@@ -59,7 +59,7 @@ def test_the_planner_counts_the_kernels_work():
         model = attending(8, "mixed_bfloat16")
         assert kd.plan(model, kd.AutoParallel(SQUARE), shapes).estimate.memory_bytes
         own = kd.plan(model, kd.DataParallel())
-        return work.flops(dry_runs._survey(model, dry_runs._batch(model, shapes), own))
+        return work.flops(dry_runs._trace(model, dry_runs._batch(model, shapes), own))
 
     with mock.patch(CAN_FUSE, return_value=False):
         plain = flops()

@@ -1,4 +1,4 @@
-"""The hub's protocol, with threads on loopback. `tests/hosts` has the real processes."""
+"""The coordinator's protocol, with threads on loopback. `tests/hosts` has the real processes."""
 
 import concurrent.futures
 import socket
@@ -7,21 +7,21 @@ import time
 import pytest
 
 from keras_dtensor.cluster import ClusterError, ports
-from keras_dtensor.cluster.client import Link
+from keras_dtensor.cluster.client import Client
 from keras_dtensor.cluster.environment import Address, Cluster
 
 pytestmark = pytest.mark.engines("jax")  # no engine is involved
 
 
 def in_threads(work, ranks, sizes=None, timeout=20):
-    """What `work(link, rank)` returns or raises for each rank."""
+    """What `work(client, rank)` returns or raises for each rank."""
     address = Address("127.0.0.1", ports.free_port())
 
     def run(rank, size):
         try:
-            link = Link(Cluster(address, size, rank, "a test"), timeout, {}, lambda _: None)
-            result = work(link, rank)
-            link.finish()
+            client = Client(Cluster(address, size, rank, "a test"), timeout, {}, lambda _: None)
+            result = work(client, rank)
+            client.finish()
         except ClusterError as error:
             return str(error)
         return result
@@ -31,7 +31,7 @@ def in_threads(work, ranks, sizes=None, timeout=20):
 
 
 def test_everyone_gets_everyones_value():
-    results = in_threads(lambda link, rank: link.exchange("values", {"r": rank % 2}), range(12))
+    results = in_threads(lambda client, rank: client.exchange("values", {"r": rank % 2}), range(12))
     assert results == [[{"r": 0}, {"r": 1}] * 6] * 12
 
 
@@ -54,24 +54,24 @@ def test_a_port_in_use_is_told_at_once():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         cluster = Cluster(Address(*taken.getsockname()), 2, 0, "a test")
         with pytest.raises(ClusterError, match="the port is in use"):
-            Link(cluster, 600, {}, print)
+            Client(cluster, 600, {}, print)
 
 
 def test_processes_that_do_different_things_are_told_without_having_waited():
-    def work(link, rank):
-        link.announce("a step")
-        link.announce("saving" if rank else "another step")
+    def work(client, rank):
+        client.announce("a step")
+        client.announce("saving" if rank else "another step")
 
     for result in in_threads(work, range(2)):
         assert "process 0 is at another step, and process 1 at saving" in result
 
 
 def test_a_gate_opens_for_all_at_the_call_of_the_foremost():
-    def work(link, rank):
+    def work(client, rank):
         for call in range(1, 100):
             if rank == 0 and call == 2:
                 time.sleep(0.3)  # the other is then ahead
-            if link.gate("stop", rank == 0 and call == 2):
+            if client.gate("stop", rank == 0 and call == 2):
                 return call
             if rank == 1 and call == 5:
                 time.sleep(1)
@@ -81,27 +81,27 @@ def test_a_gate_opens_for_all_at_the_call_of_the_foremost():
 
 @pytest.mark.parametrize("then", ["cleans up", "finishes"])
 def test_an_error_that_puts_a_process_out_of_step_is_named_first(then):
-    def work(link, rank):
-        link.announce("a step")
+    def work(client, rank):
+        client.announce("a step")
         if rank == 0:
-            link.exchange("another step", None)
+            client.exchange("another step", None)
             return
         try:
             raise OSError("bad shard")
         except OSError as error:
-            link.announce("saving") if then == "cleans up" else link.note_error(error)
+            client.announce("saving") if then == "cleans up" else client.note_error(error)
 
     for result in in_threads(work, range(2)):
         assert result.startswith("process 1 raised OSError: bad shard\nAfter that, process")
 
 
 def test_an_error_that_all_got_over_is_not_blamed_later():
-    def work(link, rank):
+    def work(client, rank):
         try:
             raise OSError("handled")
         except OSError:
-            link.exchange("saving", None)
-        link.announce(f"step {rank}")
+            client.exchange("saving", None)
+        client.announce(f"step {rank}")
 
     for result in in_threads(work, range(2)):
         assert result.startswith("the processes are out of step")

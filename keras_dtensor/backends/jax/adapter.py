@@ -112,7 +112,7 @@ class Adapter:
         with _refusing_debuggers():
             return make(tracer.trace(function, batch, cells), batch)
 
-    def survey(
+    def trace_graph(
         self, function: StepFunction, batch: Batch, cells: Sequence[Cell], engine: str
     ) -> Graph:
         with _refusing_debuggers():

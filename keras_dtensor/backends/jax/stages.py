@@ -68,7 +68,7 @@ def compile_step(step: PureStep, batch: Batch) -> chain.Chain:
         jaxpr.outvars[len(step.written) :],
     )
     runner = XlaRunner(lambda stage: functools.partial(_evaluate, stage, constants), batch)
-    return chain.Chain(flat, batch, runner, arrays.owners, step.alarms)
+    return chain.Chain(flat, batch, runner, arrays.owners, step.checks)
 
 
 def _evaluate(stage: Stage, constants: dict[Any, Any], inputs: Sequence[Any]) -> list[Any]:

@@ -36,16 +36,16 @@ class JaxTrace:
     def write(self, cell: Cell, value: Any) -> None:
         self.values[cell] = jnp.asarray(value, cell.dtype)
 
-    def can_raise_alarms(self) -> bool:
+    def can_add_checks(self) -> bool:
         return True
 
     def take_rows(self, cell: Cell, ids: Any) -> Any:
         self.effects.require_current(cell)
         return jnp.take(self.read(cell, trainable=False), ids, axis=0, mode="clip")
 
-    def pin(self, tensor: Any, axes: Axes) -> Any:
+    def constrain(self, tensor: Any, axes: Axes) -> Any:
         if isinstance(tensor, jax.Array) and self._in_stages:
-            return constraints.pin.bind(tensor, axes=axes)
+            return constraints.constraint.bind(tensor, axes=axes)
         if not isinstance(tensor, jax.Array) or self._mesh.size == 1:  # it may be sparse
             return tensor
         return jax.lax.with_sharding_constraint(tensor, sharding(self._mesh, axes))
@@ -70,7 +70,7 @@ def record(
 ) -> tuple[Any, list[Cell], Effects]:
     """A closed jaxpr, the cells whose values it takes before the batch, and its effects.
 
-    It gives the cells' new values, the patches, any culprits, and then the outputs.
+    It gives the cells' new values, the patches, any bad values, and then the outputs.
     """
     cells = list(expected)
     graph, found, effects = _record(function, batch, cells)
@@ -84,7 +84,7 @@ def record(
 
 def trace(function: StepFunction, batch: Batch, expected: Sequence[Cell]) -> PureStep:
     graph, cells, effects = record(function, batch, expected)
-    patched, alarms = list(effects.patches), effects.alarms
+    patched, checks = list(effects.patches), effects.checks
     jaxpr = graph.jaxpr
     consumed = {id(v) for equation in jaxpr.eqns for v in equation.invars}
     consumed.update(id(v) for i, v in enumerate(jaxpr.outvars) if i >= len(cells))
@@ -101,13 +101,13 @@ def trace(function: StepFunction, batch: Batch, expected: Sequence[Cell]) -> Pur
         results = marks.evaluate(graph, [*values, *inputs])
         new, end = [results[i] for i in written], len(cells) + 2 * len(patched)
         patches, outputs = list(results[len(cells) : end]), list(results[end:])
-        if alarms:
+        if checks:
             faulty = jnp.any(outputs[0] >= 0)
             new = [jnp.where(faulty, values[i], results[i]) for i in written]
             patches[::2] = [jnp.where(faulty, -1, ids) for ids in patches[::2]]
         return new + patches, outputs
 
-    return PureStep([cells[i] for i in written], [cells[i] for i in read], apply, patched, alarms)
+    return PureStep([cells[i] for i in written], [cells[i] for i in read], apply, patched, checks)
 
 
 def _record(
@@ -122,7 +122,7 @@ def _record(
         tracing.current = recorder
         try:
             outputs = function(inputs)
-            culprits = [jnp.concatenate(effects.culprits)] if effects.alarms else []
+            bad_values = [jnp.concatenate(effects.bad_values)] if effects.checks else []
         except jax.errors.UnexpectedTracerError as error:
             if not effects.notes:
                 raise
@@ -136,7 +136,7 @@ def _record(
             ) from error
         finally:
             tracing.current = None
-        return [values[cell] for cell in cells], effects.patch_tensors(), culprits, outputs
+        return [values[cell] for cell in cells], effects.patch_tensors(), bad_values, outputs
 
     graph = jax.make_jaxpr(pure)(
         [jax.ShapeDtypeStruct(cell.shape, cell.dtype) for cell in cells],

@@ -90,7 +90,7 @@ def keep_logits(old: tf.Tensor, new: tf.Tensor) -> None:
 
 
 def mark(tensor: tf.Tensor, text: str) -> tf.Tensor:
-    """A `Relayout` op that carries `text` to the replay. It never runs."""
+    """A `Relayout` op that carries `text` to the functionalizer. It never runs."""
     return gen_dtensor_ops.relayout(tensor, text)
 
 

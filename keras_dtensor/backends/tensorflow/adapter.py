@@ -155,7 +155,7 @@ class Adapter:
 
         return GraphProgram(step, batch, compile_step)
 
-    def survey(
+    def trace_graph(
         self, function: StepFunction, batch: Batch, cells: Sequence[Cell], engine: str
     ) -> Graph:
         return to_graph.read(GraphStep(function, batch), batch, engine)

@@ -31,14 +31,14 @@ flow_names = map("flow{}".format, itertools.count())
 
 
 class Handle:
-    """A variable's handle; the value is in `Replay.state`."""
+    """A variable's handle; the value is in `Functionalizer.state`."""
 
     def __init__(self, key: Any) -> None:
         self.key = key
 
 
-class Replay:
-    """Engines subclass this to say how a pin, and any other op, is written."""
+class Functionalizer:
+    """Engines subclass this to say how a sharding constraint, and any other op, is written."""
 
     engine: str
 
@@ -49,7 +49,7 @@ class Replay:
         self._graphs = known
         self._from_host = from_host
 
-    def pin(self, tensor: tf.Tensor, axes: Axes) -> tf.Tensor:
+    def constrain(self, tensor: tf.Tensor, axes: Axes) -> tf.Tensor:
         raise NotImplementedError
 
     def note(self, tensor: tf.Tensor, text: str) -> tf.Tensor:
@@ -177,7 +177,9 @@ class Replay:
         axes = json.loads(op.get_attr("layout"))
         if not inputs[0].shape.is_fully_defined():
             return inputs[0]
-        return self.pin(inputs[0], tuple(tuple(a) if isinstance(a, list) else a for a in axes))
+        return self.constrain(
+            inputs[0], tuple(tuple(a) if isinstance(a, list) else a for a in axes)
+        )
 
     def _changed(self, inner: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:
         """The keys of the state that these graphs may change."""

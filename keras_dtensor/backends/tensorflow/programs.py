@@ -16,7 +16,7 @@ from ..protocols import Batch, Input, Program, Result, Spec, StepFunction
 from ..storage.cell import Cell
 from ..storage.transfer import digest
 from . import arrays, graphs, tracer
-from .functionalize import Handle, Replay, lift
+from .functionalize import Functionalizer, Handle, lift
 from .graphs import Graphs
 from .rules import FAULT, STREAM, known
 
@@ -57,7 +57,7 @@ class GraphStep:
             o for p, o in owners.items() if not isinstance(o, Cell) and p in assigned
         ]
 
-        self.patched, self.alarms = list(traced.effects.patches), traced.effects.alarms
+        self.patched, self.checks = list(traced.effects.patches), traced.effects.checks
         # The matrices of which the step only takes rows.
         self.gathered = [
             owner
@@ -99,7 +99,7 @@ class GraphStep:
         return values
 
     def apply(
-        self, make: Callable[..., Replay], values: Sequence[Any], inputs: Sequence[Any]
+        self, make: Callable[..., Functionalizer], values: Sequence[Any], inputs: Sequence[Any]
     ) -> tuple[list[Any], list[Any]]:
         """As `PureStep.apply`. The outputs go on with `foreign_written`, then any fault code."""
         supply = iter(inputs)
@@ -107,24 +107,24 @@ class GraphStep:
         from_host = {name: next(supply) for name in self._host_names}
         old = dict(zip(map(id, [*self.written, *self.read]), values, strict=True))
         old |= {id(variable): next(supply) for variable in self._foreign}
-        replay = make(
+        functionalizer = make(
             self._graphs, old | ({STREAM: next(supply)} if self._draws else {}), from_host
         )
 
         given = [fed.get(position) for position in range(self._count)]
-        outputs = [lift(x) for x in replay.run(self._traced.graph, given + self._captured)]
+        outputs = [lift(x) for x in functionalizer.run(self._traced.graph, given + self._captured)]
 
         patches, outputs = outputs[: 2 * len(self.patched)], outputs[2 * len(self.patched) :]
-        if self.alarms:
-            replay.require(outputs[0] < 0, "an alarm was raised.")
+        if self.checks:
+            functionalizer.require(outputs[0] < 0, "an alarm was raised.")
 
         changed = [id(owner) for owner in (*self.written, *self.foreign_written)]
-        new = [replay.state[key] for key in changed]
-        self.faults = replay.faults
+        new = [functionalizer.state[key] for key in changed]
+        self.faults = functionalizer.faults
         if self.faults:
-            new = replay.keep_if_faulty([old[key] for key in changed], new) if new else []
-            new.append(replay.state[FAULT])
-            patches[::2] = [replay.idle_if_faulty(ids) for ids in patches[::2]]
+            new = functionalizer.keep_if_faulty([old[key] for key in changed], new) if new else []
+            new.append(functionalizer.state[FAULT])
+            patches[::2] = [functionalizer.idle_if_faulty(ids) for ids in patches[::2]]
         return new[: len(self.written)] + patches, outputs + new[len(self.written) :]
 
 

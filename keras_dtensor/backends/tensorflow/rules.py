@@ -1,4 +1,4 @@
-"""How the replay rewrites the ops that read shapes or variables, draw numbers, or can fail."""
+"""How the ops that read shapes or variables, draw numbers, or can fail are functionalized."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ import tensorflow as tf
 from . import streams
 
 if TYPE_CHECKING:
-    from .functionalize import Replay
+    from .functionalize import Functionalizer
 
-# Keys in `Replay.state`, beside the variables.
+# Keys in `Functionalizer.state`, beside the variables.
 FAULT, STREAM = "fault", "stream"
 
 Rule = Callable[..., Any]
@@ -27,7 +27,7 @@ def constant(value: Any) -> np.ndarray | None:
 
 
 def known(value: Any, dtype: tf.DType) -> tf.Tensor:
-    """An eager tensor, which the replay can go on folding."""
+    """An eager tensor, which the functionalizer can go on folding."""
     with tf.init_scope(), tf.device("CPU:0"):
         return tf.constant(value, dtype)
 
@@ -44,11 +44,11 @@ def _rule(*kinds: str) -> Callable[[Rule], Rule]:
 
 
 @_rule("Shape", "ShapeN", "Size", "Rank", "VariableShape")
-def _shape(replay: Replay, op: tf.Operation, *inputs: Any) -> Any:
+def _shape(functionalizer: Functionalizer, op: tf.Operation, *inputs: Any) -> Any:
     if op.type == "VariableShape":
-        inputs = (replay.state[inputs[0].key],)
+        inputs = (functionalizer.state[inputs[0].key],)
     if not all(x.shape.is_fully_defined() for x in inputs):
-        return replay.copy(op, inputs)
+        return functionalizer.copy(op, inputs)
     measure: Any = {"Size": np.prod, "Rank": len}.get(op.type, list)
     return [known(measure(x.shape.as_list()), op.outputs[0].dtype) for x in inputs]
 
@@ -57,34 +57,36 @@ def _shape(replay: Replay, op: tf.Operation, *inputs: Any) -> Any:
 
 
 @_rule("ReadVariableOp")
-def _read(replay: Replay, op: tf.Operation, handle: Any) -> Any:
-    return replay.state[handle.key]
+def _read(functionalizer: Functionalizer, op: tf.Operation, handle: Any) -> Any:
+    return functionalizer.state[handle.key]
 
 
 @_rule("VarIsInitializedOp")
-def _is_initialized(replay: Replay, op: tf.Operation, handle: Any) -> Any:
+def _is_initialized(functionalizer: Functionalizer, op: tf.Operation, handle: Any) -> Any:
     return known(True, tf.bool)
 
 
 @_rule("AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp")
-def _assign(replay: Replay, op: tf.Operation, handle: Any, value: Any) -> Any:
-    old = replay.state[handle.key]
+def _assign(functionalizer: Functionalizer, op: tf.Operation, handle: Any, value: Any) -> Any:
+    old = functionalizer.state[handle.key]
     if op.type != "AssignVariableOp":
         value = tf.add(old, value) if "Add" in op.type else tf.subtract(old, value)
     value.set_shape(old.shape)
-    replay.state[handle.key] = value
+    functionalizer.state[handle.key] = value
     return []
 
 
 @_rule("ResourceScatterAdd", "ResourceScatterSub", "ResourceScatterUpdate")
-def _scatter(replay: Replay, op: tf.Operation, handle: Any, rows: Any, updates: Any) -> Any:
-    old = replay.state[handle.key]
-    rows = _in_range(replay, op, rows, old.shape[0])
+def _scatter(
+    functionalizer: Functionalizer, op: tf.Operation, handle: Any, rows: Any, updates: Any
+) -> Any:
+    old = functionalizer.state[handle.key]
+    rows = _in_range(functionalizer, op, rows, old.shape[0])
     updates = (
         tf.broadcast_to(updates, [*rows.shape, *old.shape[1:]]) if not updates.shape else updates
     )
     scatter = getattr(tf.raw_ops, op.type.replace("Resource", "Tensor"))
-    replay.state[handle.key] = scatter(
+    functionalizer.state[handle.key] = scatter(
         tensor=old, indices=tf.expand_dims(rows, -1), updates=updates
     )
     return []
@@ -93,7 +95,9 @@ def _scatter(replay: Replay, op: tf.Operation, handle: Any, rows: Any, updates: 
 # Indices
 
 
-def _in_range(replay: Replay, op: tf.Operation, indices: Any, limit: Any, lowest: int = 0) -> Any:
+def _in_range(
+    functionalizer: Functionalizer, op: tf.Operation, indices: Any, limit: Any, lowest: int = 0
+) -> Any:
     """Safe indices, and a fault if the given ones were not."""
     if limit is None or (np.ndim(limit) and None in limit):
         return indices
@@ -102,7 +106,7 @@ def _in_range(replay: Replay, op: tf.Operation, indices: Any, limit: Any, lowest
     if values is not None and np.all((lowest <= values) & (values <= top)):
         return indices
     safe = tf.maximum(tf.minimum(indices, top), tf.constant(lowest, indices.dtype))
-    replay.require(
+    functionalizer.require(
         tf.equal(safe, indices),
         f"an index or label is outside the range [0, {limit}) in {op.name}. Check the ids in the "
         "data against the size of the vocabulary or the number of classes.",
@@ -111,61 +115,75 @@ def _in_range(replay: Replay, op: tf.Operation, indices: Any, limit: Any, lowest
 
 
 @_rule("GatherV2", "ResourceGather")
-def _gather(replay: Replay, op: tf.Operation, table: Any, indices: Any, axis: Any = None) -> Any:
+def _gather(
+    functionalizer: Functionalizer, op: tf.Operation, table: Any, indices: Any, axis: Any = None
+) -> Any:
     batch_dims = op.get_attr("batch_dims")
     if op.type == "ResourceGather":
-        table, axis = replay.state[table.key], tf.constant(batch_dims)
+        table, axis = functionalizer.state[table.key], tf.constant(batch_dims)
     if (dimension := constant(axis)) is not None:
-        indices = _in_range(replay, op, indices, table.shape[int(dimension)])
+        indices = _in_range(functionalizer, op, indices, table.shape[int(dimension)])
     if not tf.is_tensor(table):  # the engine keeps it split
         return table.gather(indices)
     return tf.raw_ops.GatherV2(params=table, indices=indices, axis=axis, batch_dims=batch_dims)
 
 
 @_rule("GatherNd", "ResourceGatherNd")
-def _gather_nd(replay: Replay, op: tf.Operation, table: Any, indices: Any) -> Any:
+def _gather_nd(functionalizer: Functionalizer, op: tf.Operation, table: Any, indices: Any) -> Any:
     if op.type == "ResourceGatherNd":
-        table = replay.state[table.key]
-    indices = _in_range(replay, op, indices, table.shape[: indices.shape[-1]].as_list())
+        table = functionalizer.state[table.key]
+    indices = _in_range(functionalizer, op, indices, table.shape[: indices.shape[-1]].as_list())
     return tf.gather_nd(table, indices)
 
 
 @_rule("ScatterNd")
-def _scatter_nd(replay: Replay, op: tf.Operation, indices: Any, updates: Any, shape: Any) -> Any:
+def _scatter_nd(
+    functionalizer: Functionalizer, op: tf.Operation, indices: Any, updates: Any, shape: Any
+) -> Any:
     limits = op.outputs[0].shape[: indices.shape[-1]].as_list()
-    return replay.copy(op, [_in_range(replay, op, indices, limits), updates, shape])
+    return functionalizer.copy(op, [_in_range(functionalizer, op, indices, limits), updates, shape])
 
 
 @_rule(*(f"TensorScatter{how}" for how in ("Update", "Add", "Sub", "Min", "Max")))
-def _tensor_scatter(replay: Replay, op: tf.Operation, into: Any, indices: Any, updates: Any) -> Any:
+def _tensor_scatter(
+    functionalizer: Functionalizer, op: tf.Operation, into: Any, indices: Any, updates: Any
+) -> Any:
     limits = into.shape[: indices.shape[-1]].as_list()
-    return replay.copy(op, [into, _in_range(replay, op, indices, limits), updates])
+    return functionalizer.copy(op, [into, _in_range(functionalizer, op, indices, limits), updates])
 
 
 @_rule(*(f"UnsortedSegment{how}" for how in ("Sum", "Prod", "Min", "Max")))
-def _segments(replay: Replay, op: tf.Operation, data: Any, ids: Any, count: Any) -> Any:
+def _segments(
+    functionalizer: Functionalizer, op: tf.Operation, data: Any, ids: Any, count: Any
+) -> Any:
     if (limit := constant(count)) is not None:
         # A negative id is valid: it drops its row.
-        ids = _in_range(replay, op, ids, int(limit), lowest=ids.dtype.min)
-    return replay.copy(op, [data, ids, count])
+        ids = _in_range(functionalizer, op, ids, int(limit), lowest=ids.dtype.min)
+    return functionalizer.copy(op, [data, ids, count])
 
 
 @_rule("SparseSoftmaxCrossEntropyWithLogits")
-def _cross_entropy(replay: Replay, op: tf.Operation, logits: Any, labels: Any) -> Any:
-    return replay.copy(op, [logits, _in_range(replay, op, labels, logits.shape[-1])])
+def _cross_entropy(
+    functionalizer: Functionalizer, op: tf.Operation, logits: Any, labels: Any
+) -> Any:
+    return functionalizer.copy(
+        op, [logits, _in_range(functionalizer, op, labels, logits.shape[-1])]
+    )
 
 
 @_rule("Assert")
-def _assert(replay: Replay, op: tf.Operation, holds: Any) -> Any:
+def _assert(functionalizer: Functionalizer, op: tf.Operation, holds: Any) -> Any:
     texts = [x.op.get_attr("value").string_val for x in op.inputs[1:] if x.op.type == "Const"]
     detail = " ".join(text.decode(errors="replace") for part in texts for text in part)
-    replay.require(holds, f"an assertion failed in {op.name}. {detail}".strip())
+    functionalizer.require(holds, f"an assertion failed in {op.name}. {detail}".strip())
     return []
 
 
 @_rule("CheckNumerics", "CheckNumericsV2")
-def _check_numerics(replay: Replay, op: tf.Operation, tensor: Any) -> Any:
-    replay.require(tf.math.is_finite(tensor), f"{op.get_attr('message').decode()}: NaN or Inf.")
+def _check_numerics(functionalizer: Functionalizer, op: tf.Operation, tensor: Any) -> Any:
+    functionalizer.require(
+        tf.math.is_finite(tensor), f"{op.get_attr('message').decode()}: NaN or Inf."
+    )
     return tensor
 
 
@@ -173,27 +191,31 @@ def _check_numerics(replay: Replay, op: tf.Operation, tensor: Any) -> Any:
 
 
 @_rule("StatelessRandomGetKeyCounter")
-def _key_counter(replay: Replay, op: tf.Operation, seed: Any) -> Any:
+def _key_counter(functionalizer: Functionalizer, op: tf.Operation, seed: Any) -> Any:
     return [seed, seed]  # the ops below take the seed itself as their key
 
 
-def _next_seed(replay: Replay) -> tf.Tensor:
-    seed = replay.state[STREAM]
-    replay.state[STREAM] = seed + tf.constant([0, 1], seed.dtype)
+def _next_seed(functionalizer: Functionalizer) -> tf.Tensor:
+    seed = functionalizer.state[STREAM]
+    functionalizer.state[STREAM] = seed + tf.constant([0, 1], seed.dtype)
     return seed
 
 
-def _static_shape(replay: Replay, op: tf.Operation, shape: Any) -> list[int]:
+def _static_shape(functionalizer: Functionalizer, op: tf.Operation, shape: Any) -> list[int]:
     sizes = constant(shape)
     if sizes is None:
-        raise replay.refuse(op, "its shape depends on the data. Draw a fixed shape, and mask it.")
+        raise functionalizer.refuse(
+            op, "its shape depends on the data. Draw a fixed shape, and mask it."
+        )
     return [int(size) for size in np.ravel(sizes)]
 
 
 def _sampler(draw: Callable[..., Any]) -> Rule:
-    def rule(replay: Replay, op: tf.Operation, shape: Any, seed: Any = None, *_: Any) -> Any:
-        seed = _next_seed(replay) if seed is None else seed
-        return draw(seed, _static_shape(replay, op, shape), op.outputs[0].dtype)
+    def rule(
+        functionalizer: Functionalizer, op: tf.Operation, shape: Any, seed: Any = None, *_: Any
+    ) -> Any:
+        seed = _next_seed(functionalizer) if seed is None else seed
+        return draw(seed, _static_shape(functionalizer, op, shape), op.outputs[0].dtype)
 
     return rule
 
@@ -211,28 +233,30 @@ for _draw, _kinds in (
 
 
 @_rule("RandomUniformInt", "StatelessRandomUniformInt", "StatelessRandomUniformIntV2")
-def _integers(replay: Replay, op: tf.Operation, shape: Any, *inputs: Any) -> Any:
-    seed = _next_seed(replay) if op.type == "RandomUniformInt" else inputs[0]
-    return streams.integers(seed, _static_shape(replay, op, shape), *inputs[-2:])
+def _integers(functionalizer: Functionalizer, op: tf.Operation, shape: Any, *inputs: Any) -> Any:
+    seed = _next_seed(functionalizer) if op.type == "RandomUniformInt" else inputs[0]
+    return streams.integers(seed, _static_shape(functionalizer, op, shape), *inputs[-2:])
 
 
 @_rule("Multinomial", "StatelessMultinomial")
 def _categorical(
-    replay: Replay, op: tf.Operation, logits: Any, count: Any, seed: Any = None
+    functionalizer: Functionalizer, op: tf.Operation, logits: Any, count: Any, seed: Any = None
 ) -> Any:
-    seed = _next_seed(replay) if seed is None else seed
-    (samples,) = _static_shape(replay, op, count)
+    seed = _next_seed(functionalizer) if seed is None else seed
+    (samples,) = _static_shape(functionalizer, op, count)
     noise = streams.gumbel(seed, [logits.shape[0], samples, logits.shape[1]])
     scores = tf.expand_dims(tf.cast(logits, tf.float32), 1) + noise
     return tf.cast(tf.argmax(scores, axis=2), op.outputs[0].dtype)
 
 
 @_rule("RandomShuffle")
-def _shuffle(replay: Replay, op: tf.Operation, rows: Any) -> Any:
-    keys = streams.uniform(_next_seed(replay), rows.shape[:1].as_list(), tf.float32)
+def _shuffle(functionalizer: Functionalizer, op: tf.Operation, rows: Any) -> Any:
+    keys = streams.uniform(_next_seed(functionalizer), rows.shape[:1].as_list(), tf.float32)
     return tf.gather(rows, tf.argsort(keys))
 
 
 @_rule("StatelessRandomGammaV3")
-def _gamma(replay: Replay, op: tf.Operation, shape: Any, seed: Any, *inputs: Any) -> Any:
-    return streams.gamma(seed, _static_shape(replay, op, shape), inputs[-1])
+def _gamma(
+    functionalizer: Functionalizer, op: tf.Operation, shape: Any, seed: Any, *inputs: Any
+) -> Any:
+    return streams.gamma(seed, _static_shape(functionalizer, op, shape), inputs[-1])

@@ -17,19 +17,19 @@ from ..passes.partition import Flat, Op, Stage
 from ..protocols import Batch, Spec
 from . import _compat, arrays, graphs
 from .dtensor.stages import DTensorRunner
-from .functionalize import Handle, Replay, lift
+from .functionalize import Functionalizer, Handle, lift
 from .graphs import Graphs
 from .programs import GraphStep
 
 
-class _Flattening(Replay):
+class _Flattening(Functionalizer):
     """Leaves a graph without variables or calls, whose ops carry their tags in their names."""
 
     def __init__(self, engine: str, meshes: dict[int, Mesh], *args: Any) -> None:
         super().__init__(*args)
         self.engine, self._meshes = engine, meshes
 
-    def pin(self, tensor: tf.Tensor, axes: Axes) -> tf.Tensor:
+    def constrain(self, tensor: tf.Tensor, axes: Axes) -> tf.Tensor:
         return _compat.mark(tensor, json.dumps(axes))
 
     def _apply(self, op: tf.Operation, inputs: list[Any], wanted: list[bool]) -> Sequence[Any]:
@@ -101,25 +101,27 @@ def compile_step(engine: str, step: GraphStep, batch: Batch) -> chain.Chain:
         outputs[written:],
     )
 
-    def evaluate(make: Callable[..., Replay], stage: Stage, given: Sequence[Any]) -> list[Any]:
+    def evaluate(
+        make: Callable[..., Functionalizer], stage: Stage, given: Sequence[Any]
+    ) -> list[Any]:
         # Its fault code is dropped: the checks are among the ops already.
-        replay = make(Graphs(), {}, {})
+        functionalizer = make(Graphs(), {}, {})
         values = captured | dict(zip(stage.inputs, given, strict=True))
         used = {*stage.outputs, *(key for op in stage.ops for key in op.inputs)}
-        replay.run_ops([op.op for op in stage.ops], values, used)
+        functionalizer.run_ops([op.op for op in stage.ops], values, used)
         return [lift(values[key]) for key in stage.outputs]
 
     runner = DTensorRunner(evaluate) if engine == "dtensor" else _xla_runner(evaluate, flat, batch)
-    return chain.Chain(flat, batch, runner, arrays.owners, step.alarms)
+    return chain.Chain(flat, batch, runner, arrays.owners, step.checks)
 
 
 def _xla_runner(evaluate: Callable[..., list[Any]], flat: Flat, batch: Batch) -> chain.Runner:
     from ..xla.stages import XlaRunner
-    from .xla_executor import XlaReplay, as_jax_function
+    from .xla_executor import XlaFunctionalizer, as_jax_function
 
     def evaluator(stage: Stage) -> Any:
         specs = [tf.TensorSpec(*flat.specs[key]) for key in stage.inputs]
-        return as_jax_function(lambda *given: evaluate(XlaReplay, stage, given), specs)
+        return as_jax_function(lambda *given: evaluate(XlaFunctionalizer, stage, given), specs)
 
     return XlaRunner(evaluator, batch, x64=True)
 

@@ -16,7 +16,7 @@ from ..passes import graph as neutral
 from ..passes.graph import Graph, Kind, Op, Signature
 from ..protocols import Batch
 from . import _compat, graphs, signatures
-from .functionalize import Replay
+from .functionalize import Functionalizer
 from .programs import GraphStep
 
 _NAMED = {
@@ -36,14 +36,14 @@ _REARRANGING = """Slice StridedSlice StridedSliceGrad Pad PadV2 Tile ConcatV2 Sp
 _POOLS = ("MaxPool", "AvgPool", "MaxPoolGrad", "AvgPoolGrad")
 
 
-class _Flattening(Replay):
+class _Flattening(Functionalizer):
     """Inlines calls and folds shapes, as both engines do, but leaves the marks in."""
 
     def __init__(self, engine: str, *args: Any) -> None:
         super().__init__(*args)
         self.engine = engine
 
-    def pin(self, tensor: tf.Tensor, axes: Axes) -> tf.Tensor:
+    def constrain(self, tensor: tf.Tensor, axes: Axes) -> tf.Tensor:
         return tensor
 
     def note(self, tensor: tf.Tensor, text: str) -> tf.Tensor:
@@ -106,7 +106,7 @@ def _convert(
 
 
 def _labels(op: tf.Operation, before: list[Shape], after: list[Shape], engine: str) -> Any:
-    """XLA can split more ops than DTensor, and DTensor's replay rewrites some."""
+    """XLA can split more ops than DTensor, and DTensor's functionalizer rewrites some."""
     name = op.type
     if name in ("BiasAdd", "BiasAddGrad", "ClipByValue", "Select", "SoftplusGrad"):
         return neutral.elementwise(before, after)

@@ -21,7 +21,7 @@ from ..protocols import Batch, Spec, StepFunction, tracing
 from ..storage.cell import Cell
 from . import _compat
 
-# The mark on a tensor that the host computes. The others are JSON: a pin's axes, or a `Note`.
+# The mark on a tensor that the host computes. Others are JSON: a constraint's axes, or a `Note`.
 HOST = "host"
 
 _LOOKUPS = (
@@ -57,18 +57,18 @@ class GraphTrace:
         variable = self.read(cell, trainable=False)
         variable.assign(tf.cast(value, variable.dtype))
 
-    def can_raise_alarms(self) -> bool:
+    def can_add_checks(self) -> bool:
         return tf.compat.v1.get_default_graph() is self._graph
 
     def take_rows(self, cell: Cell, ids: Any) -> Any:
         self.effects.require_current(cell)
-        if not self.can_raise_alarms():
+        if not self.can_add_checks():
             raise EngineError(NESTED)
         table = self.read(cell, trainable=False)
         rows = tf.raw_ops.ResourceGather(resource=table.handle, indices=ids, dtype=table.dtype)
         return tf.stop_gradient(rows)
 
-    def pin(self, tensor: Any, axes: Axes) -> Any:
+    def constrain(self, tensor: Any, axes: Axes) -> Any:
         return self._marked(tensor, json.dumps(axes), json.dumps(axes))
 
     def mark(self, tensor: Any, name: str) -> Any:
@@ -85,14 +85,14 @@ class GraphTrace:
             return result
 
         @tf.custom_gradient
-        def pinned(value: tf.Tensor) -> Any:
+        def constrained(value: tf.Tensor) -> Any:
             def backward(gradient: Any) -> Any:
                 is_dense = isinstance(gradient, tf.Tensor)
                 return _compat.mark(gradient, on_gradient) if is_dense else gradient
 
             return _compat.mark(value, text), backward
 
-        result = pinned(tensor) if tensor.dtype.is_floating else _compat.mark(tensor, text)
+        result = constrained(tensor) if tensor.dtype.is_floating else _compat.mark(tensor, text)
         _compat.keep_logits(tensor, result)
         return result
 
@@ -126,7 +126,7 @@ class GraphTrace:
         return False
 
     def run(self, function: StepFunction, inputs: Sequence[tf.Tensor]) -> list[Any]:
-        """The patches, any culprits, and then the function's outputs."""
+        """The patches, any bad values, and then the function's outputs."""
         self.on_host.clear()
         self.effects, self._graph = Effects(), tf.compat.v1.get_default_graph()
         tracing.current = self
@@ -134,8 +134,8 @@ class GraphTrace:
             outputs = [tf.convert_to_tensor(output) for output in function(inputs)]
         finally:
             tracing.current = None
-        culprits = [tf.concat(self.effects.culprits, 0)] if self.effects.alarms else []
-        return [*self.effects.patch_tensors(), *culprits, *outputs]
+        bad_values = [tf.concat(self.effects.bad_values, 0)] if self.effects.checks else []
+        return [*self.effects.patch_tensors(), *bad_values, *outputs]
 
 
 def watch_gradients() -> Callable[[], None]:

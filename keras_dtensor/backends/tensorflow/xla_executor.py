@@ -11,18 +11,18 @@ import tensorflow as tf
 from ...sharding import Axes, EngineError
 from ..protocols import Batch, PureStep
 from ..xla._compat import call_hlo
-from ..xla.constraints import PIN_TARGET
+from ..xla.constraints import CONSTRAINT_TARGET
 from ..xla.executor import XlaProgram
 from . import _compat, arrays
-from .functionalize import Replay
+from .functionalize import Functionalizer
 from .programs import GraphStep
 
 
-class XlaReplay(Replay):
+class XlaFunctionalizer(Functionalizer):
     engine = "xla"
 
-    def pin(self, tensor: tf.Tensor, axes: Axes) -> tf.Tensor:
-        return _compat.custom_call(tensor, PIN_TARGET, json.dumps(axes))
+    def constrain(self, tensor: tf.Tensor, axes: Axes) -> tf.Tensor:
+        return _compat.custom_call(tensor, CONSTRAINT_TARGET, json.dumps(axes))
 
     def barrier(self, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
         return _compat.optimization_barrier(tensors)
@@ -34,7 +34,7 @@ def compile_step(step: GraphStep, batch: Batch) -> XlaProgram:
     specs += [tf.TensorSpec(*spec) for spec in batch.specs]
 
     def pure(*values: Any) -> list[Any]:
-        new, outputs = step.apply(XlaReplay, values[: len(cells)], values[len(cells) :])
+        new, outputs = step.apply(XlaFunctionalizer, values[: len(cells)], values[len(cells) :])
         return [*new, *outputs]
 
     call = as_jax_function(pure, specs)
@@ -44,7 +44,7 @@ def compile_step(step: GraphStep, batch: Batch) -> XlaProgram:
         return flat[:written], flat[written:]
 
     # TensorFlow's programs hold 64-bit values, which JAX would otherwise narrow.
-    pure_step = PureStep(step.written, step.read, apply, step.patched, step.alarms)
+    pure_step = PureStep(step.written, step.read, apply, step.patched, step.checks)
     return XlaProgram(pure_step, batch, x64=True)
 
 

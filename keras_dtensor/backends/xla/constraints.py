@@ -12,8 +12,8 @@ from ...sharding.layout import names_in
 from ..protocols import FREE, Batch
 from . import _compat
 
-# The custom call that stands for a pin in HLO from TensorFlow; its configuration is JSON axes.
-PIN_TARGET = "keras_dtensor.pin"
+# The custom call for a sharding constraint in HLO from TensorFlow. Its configuration is JSON axes.
+CONSTRAINT_TARGET = "keras_dtensor.constraint"
 
 
 def apply(lowered: Any, batch: Batch, state: Sequence[Any]) -> None:
@@ -40,7 +40,7 @@ def apply(lowered: Any, batch: Batch, state: Sequence[Any]) -> None:
             _compat.bypass(operation)
         else:
             target, axes = _compat.custom_call(operation)
-            if target == PIN_TARGET:
+            if target == CONSTRAINT_TARGET:
                 _compat.constrain_operand(operation, 0, _shardy(mesh, json.loads(axes)))
                 _compat.bypass(operation)
     if batch.narrow_sums:

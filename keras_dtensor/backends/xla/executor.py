@@ -29,13 +29,13 @@ STEPS_IN_FLIGHT = 2
 
 
 class XlaResult:
-    def __init__(self, arrays: list[jax.Array], alarms: Sequence[str] = ()) -> None:
-        self._alarms = alarms
-        self._culprits, self._arrays = arrays[: bool(alarms)], arrays[bool(alarms) :]
+    def __init__(self, arrays: list[jax.Array], checks: Sequence[str] = ()) -> None:
+        self._checks = checks
+        self._bad_values, self._arrays = arrays[: bool(checks)], arrays[bool(checks) :]
 
     def check(self) -> None:
-        if self._alarms:
-            effects.sound(self._alarms, *self._culprits)
+        if self._checks:
+            effects.raise_failed(self._checks, *self._bad_values)
 
     def lazy(self) -> list[Any]:
         return self._arrays
@@ -124,7 +124,7 @@ class XlaProgram:
             hosts.turn.started(self._chain, outputs[0])
         else:
             jax.block_until_ready(new)
-        return XlaResult(outputs, self._step.alarms)
+        return XlaResult(outputs, self._step.checks)
 
 
 def _digest(lowered: Any) -> str:

@@ -23,7 +23,7 @@ STEPS = ("predict", "test", "train")
 GROWTH = 1.5
 
 
-class Pilot:
+class Replanner:
     def __init__(self, auto: AutoParallel) -> None:
         self.auto = auto
         self._plan: Plan | None = None

@@ -21,18 +21,18 @@ from ..stores import VisibleStore, working_store
 from . import buckets
 from .flows import Flows
 from .layouts import Propagation
-from .rewrites import DTensorReplay
+from .rewrites import DTensorFunctionalizer
 from .rows import StoredRows
 
 
 class DTensorResult:
-    def __init__(self, values: list[np.ndarray], alarms: Sequence[str] = ()) -> None:
-        self._alarms = alarms
-        self._culprits, self._values = values[: bool(alarms)], values[bool(alarms) :]
+    def __init__(self, values: list[np.ndarray], checks: Sequence[str] = ()) -> None:
+        self._checks = checks
+        self._bad_values, self._values = values[: bool(checks)], values[bool(checks) :]
 
     def check(self) -> None:
-        if self._alarms:
-            effects.sound(self._alarms, *self._culprits)
+        if self._checks:
+            effects.raise_failed(self._checks, *self._bad_values)
 
     def numpy(self) -> list[np.ndarray]:
         return self._values
@@ -50,7 +50,7 @@ class DTensorProgram:
         self.cells: Sequence[Cell] = [*step.written, *step.read]
         self.replicated: set[str] = set()
         self._mesh = arrays.native_mesh(batch.mesh)
-        self._patched, self._alarms = step.patched, step.alarms
+        self._patched, self._checks = step.patched, step.checks
         self._layouts = [self._input_layout(batch, spec) for spec in batch.specs]
         self._call, self._flows = self._traced(step, batch), Flows()
 
@@ -67,7 +67,9 @@ class DTensorProgram:
             given = [
                 layouts.relayout(x, _specs(to)) for x, to in zip(inputs, self._layouts, strict=True)
             ]
-            new, outputs = step.apply(functools.partial(DTensorReplay, layouts), state, given)
+            new, outputs = step.apply(
+                functools.partial(DTensorFunctionalizer, layouts), state, given
+            )
             new, patches = new[: len(step.written)], new[len(step.written) :]
             stored = layouts.settle([_to_stored(x, to) for x, to in zip(new, stores, strict=False)])
             stored = [
@@ -138,7 +140,7 @@ class DTensorProgram:
         for cell in reversed(self._patched):  # DTensor has no scatter into a variable
             rows, ids = values.pop(), values.pop()
             working_store(cell).put_rows(ids, rows)
-        return DTensorResult(values, self._alarms)
+        return DTensorResult(values, self._checks)
 
 
 def attempt(mesh: dtensor.Mesh, call: Callable[[list[Any]], Any], inputs: list[Any]) -> list[Any]:

@@ -46,7 +46,7 @@ class Propagation:
         self._sizes = mesh.shape
         self._replicated = replicated
         self._specs: dict[Any, Specs] = {}
-        self._pinned: dict[Any, tf.Tensor] = {}
+        self._constrained: dict[Any, tf.Tensor] = {}
         self._relayouts: dict[Any, tf.Tensor] = {}
         self._done: set[tf.Operation] = set()
         self.sums: list[Sum] = []
@@ -80,19 +80,21 @@ class Propagation:
             if op not in self._done:
                 self._done.add(op)
                 self._visit(op)
-        return [self._pinned.get(tensor.ref(), tensor) for tensor in tensors]
+        return [self._constrained.get(tensor.ref(), tensor) for tensor in tensors]
 
     def _visit(self, op: tf.Operation) -> None:
-        inputs = [self._pinned.get(tensor.ref(), tensor) for tensor in op.inputs]
+        inputs = [self._constrained.get(tensor.ref(), tensor) for tensor in op.inputs]
         if op.type == "Relayout":
-            self._pinned[op.outputs[0].ref()] = self._pin(inputs[0], op.get_attr("layout"))
+            self._constrained[op.outputs[0].ref()] = self._constrain(
+                inputs[0], op.get_attr("layout")
+            )
         elif op.type not in (*_NEUTRAL, *graphs.BRANCHES, *graphs.LOOPS):
             inputs = self._split(op, inputs)
         for position, (old, new) in enumerate(zip(list(op.inputs), inputs, strict=True)):
             if new is not old:
                 _compat.set_input(op, position, new)
 
-    def _pin(self, tensor: tf.Tensor, text: bytes) -> tf.Tensor:
+    def _constrain(self, tensor: tf.Tensor, text: bytes) -> tf.Tensor:
         """DTensor gives a dimension one mesh axis, and only one that divides it."""
         axes = [tuple(axis) if isinstance(axis, list) else axis for axis in json.loads(text)]
         specs: list[str | None] = []
@@ -128,7 +130,7 @@ class Propagation:
         for position, tensor in enumerate(op.outputs):
             specs = self._specs[tensor.ref()] = specs_for(tensor, made, position)
             if not loose:
-                self._pinned[tensor.ref()] = self.relayout(tensor, specs)
+                self._constrained[tensor.ref()] = self.relayout(tensor, specs)
         if labels and len(chosen) == 1 and not any(map(any, map(self.specs, op.outputs))):
             ((label, axis),) = chosen.items()
             dimensions = [list(own).index(label) if label in own else None for own in given]

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from ....sharding import Axes
 from .. import _compat
-from ..functionalize import Replay, flow_names
+from ..functionalize import Functionalizer, flow_names
 from ..rules import FAULT
 from . import slices
 from .layouts import Propagation
@@ -21,14 +21,14 @@ _DYNAMIC = "its shape depends on the data. Multiply by a mask instead of selecti
 _REWRITES: dict[str, Callable[..., Any]] = {}
 
 
-class DTensorReplay(Replay):
+class DTensorFunctionalizer(Functionalizer):
     engine = "dtensor"
 
     def __init__(self, layouts: Propagation, *args: Any) -> None:
         super().__init__(*args)
         self._layouts = layouts
 
-    def pin(self, tensor: tf.Tensor, axes: Axes) -> tf.Tensor:
+    def constrain(self, tensor: tf.Tensor, axes: Axes) -> tf.Tensor:
         return _compat.mark(tensor, json.dumps(axes))
 
     def barrier(self, tensors: list[tf.Tensor]) -> list[tf.Tensor]:

@@ -23,11 +23,11 @@ from ..stores import working_store
 from .executor import attempt
 from .flows import Flows
 from .layouts import Propagation, Specs
-from .rewrites import DTensorReplay
+from .rewrites import DTensorFunctionalizer
 
 
-class _Unsplit(DTensorReplay):
-    def pin(self, tensor: tf.Tensor, axes: Axes) -> tf.Tensor:
+class _Unsplit(DTensorFunctionalizer):
+    def constrain(self, tensor: tf.Tensor, axes: Axes) -> tf.Tensor:
         return tensor
 
 
@@ -57,7 +57,7 @@ class DTensorRunner:
     def compile(
         self, stage: Stage, inputs: Sequence[Port], outputs: Sequence[Port], donated: Sequence[int]
     ) -> Callable[[list[Any]], Sequence[Any]]:
-        kind = DTensorReplay if _has_collectives(stage.mesh) else _Unsplit
+        kind = DTensorFunctionalizer if _has_collectives(stage.mesh) else _Unsplit
 
         @tf.function(autograph=False)
         def run(*values: Any) -> list[Any]:

@@ -1,0 +1,16 @@
+"""Names for what passes through the code. The frameworks give these no common type."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+# A tensor of the Keras backend, traced or eager.
+Tensor: TypeAlias = Any
+# A tensor, a NumPy array, or anything else that converts to one.
+ArrayLike: TypeAlias = Any
+# Lists, tuples and dicts, nested in any way, with arrays or tensors among their leaves.
+Tree: TypeAlias = Any
+# What `fit` takes as `x`: a tree of arrays, a dataset or a generator.
+Data: TypeAlias = Any
+Function: TypeAlias = Callable[..., Any]
