@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ..sharding import EngineError
+from .results import UNCHANGED, Check
 
 if TYPE_CHECKING:
     from .storage.cell import Cell
@@ -57,9 +59,12 @@ class Effects:
     def patch_tensors(self) -> list[Any]:
         return [tensor for patch in self.patches.values() for tensor in patch]
 
+    def joined_checks(self) -> list[Check]:
+        """The check of the one output that joins `bad_values`, if there are any."""
+        return [functools.partial(_raise_failed, self.checks)] if self.checks else []
 
-def raise_failed(checks: Sequence[str], bad_values: Any) -> None:
-    values = np.asarray(bad_values)
-    for position in np.flatnonzero(values >= 0).tolist():
-        message = checks[position].replace("{}", str(values[position]), 1)
-        raise ValueError(f"{message} The step has changed nothing.")
+
+def _raise_failed(messages: Sequence[str], bad_values: np.ndarray) -> None:
+    for position in np.flatnonzero(bad_values >= 0).tolist():
+        message = messages[position].replace("{}", str(bad_values[position]), 1)
+        raise ValueError(f"{message} {UNCHANGED}")

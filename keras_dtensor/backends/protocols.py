@@ -13,8 +13,10 @@ import numpy as np
 from ..sharding import Layout, Mesh
 from ..sharding.blocks import Shard, Source
 from ..sharding.layout import Axes, Shape
+from .aliases import Tensor
 from .effects import Effects
 from .passes.graph import Graph
+from .results import Check, Result
 from .storage.transfer import Scattered
 
 if TYPE_CHECKING:
@@ -107,32 +109,24 @@ class Trace(Protocol):
 class PureStep:
     """A traced step without side effects, ready for an executor.
 
-    `apply(state, batch)` takes the values of `written + read` in their true shapes, and gives the
-    new values of `written` and the step's outputs. After the new values come the ids and the rows
-    for each of `patched`, which are among `read`. With `checks`, the first output is their
-    bad_values. `Effects` describes both.
+    `apply(state, inputs)` takes the values of `cells` in their true shapes, and gives the new
+    values of `written` and the step's outputs. After the new values come the ids and the rows for
+    each of `patched`, which are among `read`. The outputs begin with one for each of `checks`.
+
+    On TensorFlow, `apply` takes a kind of functionalizer first, and fills `checks` in as it runs.
     """
 
     written: Sequence[Cell]
     read: Sequence[Cell]
-    apply: Callable[[Sequence[Any], Sequence[Any]], tuple[list[Any], list[Any]]]
+    apply: Callable[..., tuple[list[Tensor], list[Tensor]]]
     patched: Sequence[Cell] = ()
-    checks: Sequence[str] = ()
+    checks: Sequence[Check] = ()
+    # The matrices of which the step only takes rows, if the backend tells.
+    gathered: Sequence[Cell] = ()
 
-
-class Result(Protocol):
-    """The flat outputs of a step that may still be running."""
-
-    def check(self) -> None:
-        """Raise what the step found wrong with its input; it has then changed nothing."""
-
-    def lazy(self) -> list[Any]:
-        """Values that `float` and `np.asarray` accept, without waiting where possible."""
-
-    def numpy(self) -> list[np.ndarray]: ...
-
-    def tensors(self) -> list[Any]:
-        """Tensors of the Keras backend."""
+    @property
+    def cells(self) -> Sequence[Cell]:
+        return [*self.written, *self.read]
 
 
 class Program(Protocol):
@@ -144,14 +138,17 @@ class Program(Protocol):
 
     def fingerprint(self) -> str:
         """Equal in processes that compute the same."""
+        return ""
 
     def temporary_bytes(self) -> int | None:
         """Working memory per device, if the compiler tells."""
+        return None
 
     def memory_bytes(self) -> int | None:
         """Working memory with the state, the batch and the outputs."""
+        return None
 
-    def stage(self, arrays: Sequence[Input]) -> Callable[[], Result]:
+    def bind(self, arrays: Sequence[Input]) -> Callable[[], Result]:
         """Start moving a batch to the devices. Calling the result runs the step on it."""
 
 

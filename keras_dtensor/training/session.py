@@ -80,7 +80,7 @@ class Staged:
     def _stage(self) -> None:
         self.compiled = self._session.compiled(*self.given)
         self._generation = self._session.generation
-        self._run = self.compiled.program.stage(self.given[2])
+        self._run = self.compiled.program.bind(self.given[2])
 
     def run(self) -> tuple[trees.Skeleton, Result]:
         if self.compiled.captures.are_outdated():

@@ -48,7 +48,7 @@ def peak_flops(session: Session) -> float:
     program, times = backend.compile(products, batch, [], session.engine), []
     cluster.announce("measuring the devices")
     for _ in range(_RUNS):
-        run, start = program.stage([one]), time.perf_counter()
+        run, start = program.bind([one]), time.perf_counter()
         run().numpy()
         times.append(time.perf_counter() - start)
     return 2 * size**3 * count / min(times)

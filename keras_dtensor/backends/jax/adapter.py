@@ -13,13 +13,14 @@ import numpy as np
 from ... import cluster
 from ...sharding import Layout, Mesh, blocks
 from ...sharding.blocks import Source
+from ..execution import compile_whole
 from ..passes.graph import Graph
 from ..protocols import Batch, Program, Spec, StepFunction
 from ..storage import transfer
 from ..storage.cell import Cell
 from ..xla import _compat, arrays, debugging, settings
 from ..xla.arrays import XlaStore
-from ..xla.executor import XlaProgram
+from ..xla.executor import XlaExecutor
 from . import attention, stages, to_graph, tracer
 
 
@@ -108,9 +109,9 @@ class Adapter:
     def compile(
         self, function: StepFunction, batch: Batch, cells: Sequence[Cell], engine: str
     ) -> Program:
-        make = XlaProgram if batch.anchored is None else stages.compile_step
+        make = compile_whole if batch.anchored is None else stages.compile_step
         with _refusing_debuggers():
-            return make(tracer.trace(function, batch, cells), batch)
+            return make(XlaExecutor(batch), tracer.trace(function, batch, cells), batch)
 
     def trace_graph(
         self, function: StepFunction, batch: Batch, cells: Sequence[Cell], engine: str

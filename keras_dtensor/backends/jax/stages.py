@@ -11,18 +11,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Literal, Primitive, jaxprs_in_params
+from jax.extend.core import Literal, Primitive, Var, jaxprs_in_params
 from jax.interpreters import mlir
 
 from ...sharding import Mesh
 from ...sharding.sites import Devices
 from .. import chain
+from ..aliases import Tensor
+from ..execution import Executor
 from ..passes import tags
 from ..passes.partition import Flat, Op, Stage
 from ..protocols import Batch, PureStep, Spec
 from ..xla import arrays
 from ..xla.debugging import ON_ONE_DEVICE
-from ..xla.stages import XlaRunner
 from . import marks
 
 _LOOPS = ("while", "scan")
@@ -33,9 +34,9 @@ _result.def_abstract_eval(lambda x: jax.core.ShapedArray(x.shape, x.dtype))
 mlir.register_lowering(_result, lambda _, x: [x])
 
 
-def compile_step(step: PureStep, batch: Batch) -> chain.Chain:
+def compile_step(executor: Executor, step: PureStep, batch: Batch) -> chain.Chain:
     chain.require_no_tables(step)
-    cells, anchored = [*step.written, *step.read], batch.anchored or ()
+    cells, anchored = step.cells, batch.anchored or ()
     specs = (
         [jax.ShapeDtypeStruct(cell.shape, cell.dtype) for cell in cells],
         [jax.ShapeDtypeStruct(*spec) for spec in batch.specs],
@@ -67,16 +68,18 @@ def compile_step(step: PureStep, batch: Batch) -> chain.Chain:
         dict(zip(jaxpr.outvars, step.written, strict=False)),
         jaxpr.outvars[len(step.written) :],
     )
-    runner = XlaRunner(lambda stage: functools.partial(_evaluate, stage, constants), batch)
-    return chain.Chain(flat, batch, runner, arrays.owners, step.checks)
+    evaluate = functools.partial(_evaluate, constants)
+    return chain.Chain(flat, batch, executor, evaluate, arrays.owners, step.checks)
 
 
-def _evaluate(stage: Stage, constants: dict[Any, Any], inputs: Sequence[Any]) -> list[Any]:
+def _evaluate(
+    constants: dict[Var, Tensor], stage: Stage, state: Sequence[Tensor], inputs: Sequence[Tensor]
+) -> tuple[list[Tensor], list[Tensor]]:
     values = constants | dict(zip(stage.inputs, inputs, strict=True))
     for equation in (op.op for op in stage.ops):
         results = marks.apply(equation, [values[v] for v in _variables(equation)])
         values.update(zip(equation.outvars, results, strict=True))
-    return [values[key] for key in stage.outputs]
+    return [], [values[key] for key in stage.outputs]
 
 
 def _inline(graph: Any, arguments: Sequence[Any], meshes: dict[int, Mesh]) -> list[Any]:

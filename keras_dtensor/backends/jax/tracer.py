@@ -84,7 +84,7 @@ def record(
 
 def trace(function: StepFunction, batch: Batch, expected: Sequence[Cell]) -> PureStep:
     graph, cells, effects = record(function, batch, expected)
-    patched, checks = list(effects.patches), effects.checks
+    patched, checks = list(effects.patches), effects.joined_checks()
     jaxpr = graph.jaxpr
     consumed = {id(v) for equation in jaxpr.eqns for v in equation.invars}
     consumed.update(id(v) for i, v in enumerate(jaxpr.outvars) if i >= len(cells))

@@ -18,11 +18,12 @@ from ... import cluster
 from ...sharding import Layout, Mesh, blocks
 from ...sharding.blocks import Source
 from .. import has_jax
+from ..execution import Executor, compile_whole
 from ..passes.graph import Graph
-from ..protocols import Batch, Program, Spec, StepFunction
+from ..protocols import Batch, Program, PureStep, Spec, StepFunction
 from ..storage.cell import Cell
 from . import _compat, arrays, stages, to_graph, tracer
-from .dtensor.executor import DTensorProgram
+from .dtensor.executor import DTensorExecutor
 from .programs import GraphProgram, GraphStep
 from .stores import Absent, Identity, RemoteStore, VisibleStore, working_kind
 
@@ -146,14 +147,7 @@ class Adapter:
     def compile(
         self, function: StepFunction, batch: Batch, cells: Sequence[Cell], engine: str
     ) -> Program:
-        step = GraphStep(function, batch)
-        if batch.anchored is not None:
-            return GraphProgram(step, batch, functools.partial(stages.compile_step, engine))
-        if engine == "dtensor":
-            return GraphProgram(step, batch, DTensorProgram)
-        from .xla_executor import compile_step
-
-        return GraphProgram(step, batch, compile_step)
+        return GraphProgram(GraphStep(function, batch), batch, functools.partial(_compile, engine))
 
     def trace_graph(
         self, function: StepFunction, batch: Batch, cells: Sequence[Cell], engine: str
@@ -167,6 +161,18 @@ class Adapter:
             from ..xla import settings
 
             settings.stop_cache()
+
+
+def _compile(engine: str, step: PureStep, batch: Batch) -> Program:
+    if engine == "dtensor":
+        executor: Executor = DTensorExecutor(batch)
+    else:
+        from .xla_executor import BridgedExecutor
+
+        executor = BridgedExecutor(batch)
+    if batch.anchored is None:
+        return compile_whole(executor, step, batch)
+    return stages.compile_step(executor, engine, step, batch)
 
 
 def _identity(variable: Any) -> Identity:

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import hashlib
 import random
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 import tensorflow as tf
 
 from ... import cluster
-from ..protocols import Batch, Input, Program, Result, Spec, StepFunction
+from ..protocols import Batch, Input, Program, PureStep, Spec, StepFunction
+from ..results import UNCHANGED, Check, Result
 from ..storage.cell import Cell
 from ..storage.transfer import digest
 from . import arrays, graphs, tracer
@@ -57,7 +58,7 @@ class GraphStep:
             o for p, o in owners.items() if not isinstance(o, Cell) and p in assigned
         ]
 
-        self.patched, self.checks = list(traced.effects.patches), traced.effects.checks
+        self.patched = list(traced.effects.patches)
         # The matrices of which the step only takes rows.
         self.gathered = [
             owner
@@ -69,7 +70,6 @@ class GraphStep:
         wanted = [i for i, tensor in enumerate(traced.on_host) if tensor.name in used]
         self._host_names = [traced.on_host[i].name for i in wanted]
         self._host = tracer.host_function(function, batch, wanted) if wanted else None
-        self.faults: list[str] = []
 
     @property
     def has_live_inputs(self) -> bool:
@@ -98,10 +98,20 @@ class GraphStep:
             values.append(np.array(cluster.of_process_0("drawing a seed", seed), np.int32))
         return values
 
+    def pure(self) -> PureStep:
+        """For one compilation: which ops can fail depends on the arrays' shapes."""
+        checks: list[Check] = []
+        apply = functools.partial(self.apply, checks=checks)
+        return PureStep(self.written, self.read, apply, self.patched, checks, self.gathered)
+
     def apply(
-        self, make: Callable[..., Functionalizer], values: Sequence[Any], inputs: Sequence[Any]
-    ) -> tuple[list[Any], list[Any]]:
-        """As `PureStep.apply`. The outputs go on with `foreign_written`, then any fault code."""
+        self,
+        make: Callable[..., Functionalizer],
+        values: Sequence[tf.Tensor],
+        inputs: Sequence[tf.Tensor],
+        checks: list[Check] | None = None,
+    ) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
+        """As `PureStep.apply`. The outputs end with the new values of `foreign_written`."""
         supply = iter(inputs)
         fed = {position: next(supply) for position in self._fed}
         from_host = {name: next(supply) for name in self._host_names}
@@ -115,56 +125,50 @@ class GraphStep:
         outputs = [lift(x) for x in functionalizer.run(self._traced.graph, given + self._captured)]
 
         patches, outputs = outputs[: 2 * len(self.patched)], outputs[2 * len(self.patched) :]
-        if self.checks:
-            functionalizer.require(outputs[0] < 0, "an alarm was raised.")
+        if found := self._traced.effects.joined_checks():
+            functionalizer.require(outputs[0] < 0, "a run-time check failed.")
 
         changed = [id(owner) for owner in (*self.written, *self.foreign_written)]
         new = [functionalizer.state[key] for key in changed]
-        self.faults = functionalizer.faults
-        if self.faults:
+        if functionalizer.faults:
             new = functionalizer.keep_if_faulty([old[key] for key in changed], new) if new else []
-            new.append(functionalizer.state[FAULT])
             patches[::2] = [functionalizer.idle_if_faulty(ids) for ids in patches[::2]]
+            outputs.insert(len(found), functionalizer.state[FAULT])
+            found.append(functools.partial(_raise_fault, functionalizer.faults))
+        if checks is not None:
+            checks[:] = found
         return new[: len(self.written)] + patches, outputs + new[len(self.written) :]
 
 
-class GraphResult:
-    def __init__(self, step: GraphStep, result: Result) -> None:
-        self._result, self._faults = result, step.faults
-        self._end = -(len(step.foreign_written) + bool(step.faults)) or None
-        if step.foreign_written:
-            for variable, value in zip(
-                step.foreign_written, result.lazy()[self._end :], strict=False
-            ):
-                variable.assign(np.asarray(value))
+def flat_function(
+    step: PureStep, make: Callable[..., Functionalizer], inputs: Iterable[Spec]
+) -> tuple[tf.types.experimental.PolymorphicFunction, list[tf.TensorSpec]]:
+    """`step` as a `tf.function` from its state and inputs to its new state and outputs."""
+    cells = step.cells
 
-    def check(self) -> None:
-        self._result.check()
-        if self._faults and (code := int(self._result.lazy()[-1])):
-            message = f"{self._faults[code - 1]} The step has changed nothing."
-            raise tf.errors.InvalidArgumentError(None, None, message)
+    @tf.function(autograph=False, jit_compile=True)  # as in `tracer.trace`
+    def pure(*values: tf.Tensor) -> list[tf.Tensor]:
+        new, outputs = step.apply(make, values[: len(cells)], values[len(cells) :])
+        return [*new, *outputs]
 
-    def lazy(self) -> list[Any]:
-        return self._result.lazy()[: self._end]
-
-    def numpy(self) -> list[np.ndarray]:
-        return self._result.numpy()[: self._end]
-
-    def tensors(self) -> list[Any]:
-        return [tf.convert_to_tensor(array) for array in self.numpy()]
+    specs = *((cell.shape, cell.dtype) for cell in cells), *inputs
+    return pure, [tf.TensorSpec(*spec) for spec in specs]
 
 
-class Executor(Protocol):
-    def __call__(self, step: GraphStep, batch: Batch) -> Program: ...
+def _raise_fault(faults: Sequence[str], code: np.ndarray) -> None:
+    if code:
+        raise tf.errors.InvalidArgumentError(None, None, f"{faults[int(code) - 1]} {UNCHANGED}")
 
 
-class GraphProgram:
+class GraphProgram(Program):
     """Compiles once for each set of shapes that the host's preprocessing gives."""
 
-    def __init__(self, step: GraphStep, batch: Batch, executor: Executor) -> None:
+    def __init__(
+        self, step: GraphStep, batch: Batch, compile: Callable[[PureStep, Batch], Program]
+    ) -> None:
         self.cells: Sequence[Cell] = [*step.written, *step.read]
         self.replicated: set[str] = set()
-        self._step, self._executor = step, executor
+        self._step, self._compile = step, compile
         self._batch = dataclasses.replace(batch, sample=())
         self._programs: dict[tuple[Spec, ...], Program] = {}
         self.first = self._program_for([*step.batch_arrays(batch.sample), *step.live_arrays(False)])
@@ -178,22 +182,26 @@ class GraphProgram:
     def memory_bytes(self) -> int | None:
         return self.first.memory_bytes()
 
-    def stage(self, batch: Sequence[Input]) -> Callable[[], Result]:
+    def bind(self, batch: Sequence[Input]) -> Callable[[], Result]:
         fed = self._step.batch_arrays(batch)
-        early = None if self._step.has_live_inputs else self._program_for(fed).stage(fed)
+        if not self._step.has_live_inputs:
+            return self._program_for(fed).bind(fed)
 
         def run() -> Result:
-            if early is not None:
-                return GraphResult(self._step, early())
             everything = [*fed, *self._step.live_arrays()]
-            return GraphResult(self._step, self._program_for(everything).stage(everything)())
+            result = self._program_for(everything).bind(everything)()
+            for variable in reversed(self._step.foreign_written):
+                variable.assign(np.asarray(result.outputs.pop()))
+            return result
 
         return run
 
     def _program_for(self, inputs: Sequence[Input]) -> Program:
         specs = tuple(Spec(array.shape, array.dtype) for array in inputs)
         if specs not in self._programs:
-            program = self._executor(self._step, dataclasses.replace(self._batch, specs=specs))
+            program = self._compile(
+                self._step.pure(), dataclasses.replace(self._batch, specs=specs)
+            )
             self._programs[specs] = program
             self.replicated |= program.replicated
         return self._programs[specs]

@@ -12,14 +12,14 @@ import tensorflow as tf
 
 from ...sharding import Axes, EngineError, Mesh
 from .. import chain
+from ..execution import Executor
 from ..passes import tags
 from ..passes.partition import Flat, Op, Stage
-from ..protocols import Batch, Spec
+from ..protocols import Batch, PureStep, Spec
 from . import _compat, arrays, graphs
-from .dtensor.stages import DTensorRunner
 from .functionalize import Functionalizer, Handle, lift
 from .graphs import Graphs
-from .programs import GraphStep
+from .programs import flat_function
 
 
 class _Flattening(Functionalizer):
@@ -65,19 +65,12 @@ class _Flattening(Functionalizer):
         return [x if x is y else tf.where(taken, x, y) for x, y in pairs]
 
 
-def compile_step(engine: str, step: GraphStep, batch: Batch) -> chain.Chain:
+def compile_step(executor: Executor, engine: str, step: PureStep, batch: Batch) -> chain.Chain:
     chain.require_no_tables(step)
-    cells, written = [*step.written, *step.read], len(step.written)
+    cells, written = step.cells, len(step.written)
     meshes = {id(cell): cell.layout.mesh for cell in batch.anchored or ()}
-
-    @tf.function(autograph=False, jit_compile=True)  # as in `tracer.trace`
-    def pure(*values: Any) -> list[Any]:
-        make = functools.partial(_Flattening, engine, meshes)
-        new, outputs = step.apply(make, values[: len(cells)], values[len(cells) :])
-        return [*new, *outputs]
-
-    specs = [*((cell.shape, cell.dtype) for cell in cells), *batch.specs]
-    graph = pure.get_concrete_function(*(tf.TensorSpec(*spec) for spec in specs)).graph
+    pure, specs = flat_function(step, functools.partial(_Flattening, engine, meshes), batch.specs)
+    graph = pure.get_concrete_function(*specs).graph
     captured = {inner.name: outer for outer, inner in graph.captures}
     ops = [op for op in Graphs().needed(graph, graph.outputs)[0] if op.type != "Placeholder"]
     tensors = [*graph.inputs, *(tensor for op in ops for tensor in op.outputs)]
@@ -102,28 +95,19 @@ def compile_step(engine: str, step: GraphStep, batch: Batch) -> chain.Chain:
     )
 
     def evaluate(
-        make: Callable[..., Functionalizer], stage: Stage, given: Sequence[Any]
-    ) -> list[Any]:
+        stage: Stage,
+        make: Callable[..., Functionalizer],
+        state: Sequence[tf.Tensor],
+        given: Sequence[tf.Tensor],
+    ) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
         # Its fault code is dropped: the checks are among the ops already.
         functionalizer = make(Graphs(), {}, {})
         values = captured | dict(zip(stage.inputs, given, strict=True))
         used = {*stage.outputs, *(key for op in stage.ops for key in op.inputs)}
         functionalizer.run_ops([op.op for op in stage.ops], values, used)
-        return [lift(values[key]) for key in stage.outputs]
+        return [], [lift(values[key]) for key in stage.outputs]
 
-    runner = DTensorRunner(evaluate) if engine == "dtensor" else _xla_runner(evaluate, flat, batch)
-    return chain.Chain(flat, batch, runner, arrays.owners, step.checks)
-
-
-def _xla_runner(evaluate: Callable[..., list[Any]], flat: Flat, batch: Batch) -> chain.Runner:
-    from ..xla.stages import XlaRunner
-    from .xla_executor import XlaFunctionalizer, as_jax_function
-
-    def evaluator(stage: Stage) -> Any:
-        specs = [tf.TensorSpec(*flat.specs[key]) for key in stage.inputs]
-        return as_jax_function(lambda *given: evaluate(XlaFunctionalizer, stage, given), specs)
-
-    return XlaRunner(evaluator, batch, x64=True)
+    return chain.Chain(flat, batch, executor, evaluate, arrays.owners, step.checks)
 
 
 def _spec(tensor: tf.Tensor) -> Spec | None:

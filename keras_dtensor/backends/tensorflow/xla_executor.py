@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import tensorflow as tf
 
 from ...sharding import Axes, EngineError
+from ..aliases import Tensor
+from ..execution import Executable, Ports
 from ..protocols import Batch, PureStep
 from ..xla._compat import call_hlo
 from ..xla.constraints import CONSTRAINT_TARGET
-from ..xla.executor import XlaProgram
+from ..xla.executor import XlaExecutor
 from . import _compat, arrays
 from .functionalize import Functionalizer
-from .programs import GraphStep
+from .programs import flat_function
 
 
 class XlaFunctionalizer(Functionalizer):
@@ -28,30 +30,28 @@ class XlaFunctionalizer(Functionalizer):
         return _compat.optimization_barrier(tensors)
 
 
-def compile_step(step: GraphStep, batch: Batch) -> XlaProgram:
-    cells, written = [*step.written, *step.read], len(step.written) + 2 * len(step.patched)
-    specs = [tf.TensorSpec(cell.shape, cell.dtype) for cell in cells]
-    specs += [tf.TensorSpec(*spec) for spec in batch.specs]
+class BridgedExecutor(XlaExecutor):
+    """Takes TensorFlow's steps, which it lowers to HLO and calls from JAX."""
 
-    def pure(*values: Any) -> list[Any]:
-        new, outputs = step.apply(XlaFunctionalizer, values[: len(cells)], values[len(cells) :])
-        return [*new, *outputs]
+    def __init__(self, batch: Batch) -> None:
+        # TensorFlow's programs hold 64-bit values, which JAX would otherwise narrow.
+        super().__init__(batch, x64=True)
 
-    call = as_jax_function(pure, specs)
+    def compile(self, step: PureStep, ports: Ports) -> Executable:
+        specs = [port.spec for port in ports.inputs]
+        call = _as_jax_function(*flat_function(step, XlaFunctionalizer, specs))
+        written = len(step.written) + 2 * len(step.patched)
 
-    def apply(state: Sequence[Any], inputs: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-        flat = call([*state, *inputs])
-        return flat[:written], flat[written:]
+        def apply(state: list[Tensor], inputs: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+            flat = list(call([*state, *inputs]))
+            return flat[:written], flat[written:]
 
-    # TensorFlow's programs hold 64-bit values, which JAX would otherwise narrow.
-    pure_step = PureStep(step.written, step.read, apply, step.patched, step.checks)
-    return XlaProgram(pure_step, batch, x64=True)
+        return super().compile(dataclasses.replace(step, apply=apply), ports)
 
 
-def as_jax_function(
-    function: Callable[..., list[Any]], specs: Sequence[tf.TensorSpec]
-) -> Callable[[Sequence[Any]], list[Any]]:
-    pure = tf.function(function, jit_compile=True, autograph=False)
+def _as_jax_function(
+    pure: tf.types.experimental.PolymorphicFunction, specs: Sequence[tf.TensorSpec]
+) -> Callable[[Sequence[Tensor]], Sequence[Tensor]]:
     outputs = pure.get_concrete_function(*specs).outputs
     if not all(tensor.shape.is_fully_defined() for tensor in outputs):
         raise EngineError("the xla engine can't give an output whose shape depends on the data.")

@@ -18,6 +18,7 @@ import keras
 from jax.extend.core import Literal
 
 from ... import cluster
+from ..results import UNCHANGED
 
 ON_ONE_DEVICE = "debug on one device after kd.distribute(model, None)"
 
@@ -66,7 +67,7 @@ def run(
             if _holds(kind, results):
                 raise FloatingPointError(
                     f"invalid value ({kind}) encountered in {_origin(kind, function, arguments)}. "
-                    "The step has changed nothing."
+                    + UNCHANGED
                 )
     return results
 

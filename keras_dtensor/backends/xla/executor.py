@@ -1,14 +1,15 @@
-"""Compiles a pure step for a mesh and runs it on the cells' arrays."""
+"""The `Executor` for XLA, which runs the steps and the stages of both backends."""
 
 from __future__ import annotations
 
 import collections
 import contextlib
+import dataclasses
 import functools
 import hashlib
 import re
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from types import ModuleType
 
 import jax
 import jax.numpy as jnp
@@ -16,81 +17,102 @@ import numpy as np
 
 from ... import cluster
 from ...sharding import Layout, blocks
+from ...sharding.blocks import Source
 from ...sharding.layout import Shape
-from .. import effects
-from ..protocols import Batch, Input, PureStep
+from ..aliases import ArrayLike, Tree
+from ..execution import Executable, Feeder, Ports
+from ..protocols import Batch, Input, PureStep, Spec
 from ..storage.cell import Cell
-from . import _compat, constraints, debugging, hosts, rows
-from .arrays import XlaStore, from_shards, sharding
+from . import _compat, arrays, constraints, debugging, hosts, rows
+from .arrays import XlaStore, sharding
 from .settings import options
 
 # Enough to keep the devices busy, and few enough that Ctrl-C is prompt and memory is bounded.
 STEPS_IN_FLIGHT = 2
 
 
-class XlaResult:
-    def __init__(self, arrays: list[jax.Array], checks: Sequence[str] = ()) -> None:
-        self._checks = checks
-        self._bad_values, self._arrays = arrays[: bool(checks)], arrays[bool(checks) :]
+class XlaExecutor:
+    """Takes steps that JAX can trace."""
 
-    def check(self) -> None:
-        if self._checks:
-            effects.raise_failed(self._checks, *self._bad_values)
-
-    def lazy(self) -> list[Any]:
-        return self._arrays
-
-    def numpy(self) -> list[np.ndarray]:
-        return [np.array(array) for array in self._arrays]
-
-    def tensors(self) -> list[Any]:
-        # A process may go on to compute with its copy alone.
-        return list(map(jnp.asarray, self.numpy())) if cluster.job else self._arrays
-
-
-class XlaProgram:
-    def __init__(self, step: PureStep, batch: Batch, *, x64: bool = False) -> None:
+    def __init__(self, batch: Batch, *, x64: bool = False) -> None:
         self.replicated: set[str] = set()
-        self.cells: Sequence[Cell] = [*step.written, *step.read]
-        self._step = step
-        self._donated = list(dict.fromkeys([*step.written, *step.patched]))
+        self.batch = batch
+        self.precision = functools.partial(jax.enable_x64, True) if x64 else contextlib.nullcontext
+        # The shardings that the compiler chose for the stages' outputs.
+        self.chosen: dict[Hashable, jax.sharding.Sharding] = {}
+
+    def layout(self, spec: Spec, wanted: Layout) -> Layout:
+        return wanted
+
+    def compile(self, step: PureStep, ports: Ports) -> Executable:
+        return XlaProgram(self, step, ports)
+
+    def load(self, cell: Cell, donated: bool) -> jax.Array:
+        store = cell.store(XlaStore)
+        with self.precision():
+            return store.surrender() if donated else store.array
+
+    def commit(self, cell: Cell, array: jax.Array) -> None:
+        cell.store(XlaStore).array = array
+
+    def feeder(self, targets: Sequence[tuple[Spec, Layout]]) -> Feeder:
+        with self.precision():
+            placers = [_placer(*target) for target in targets]
+
+        def feed(values: Sequence[Input | Source]) -> list[jax.Array]:
+            with self.precision():
+                return [place(value) for place, value in zip(placers, values, strict=True)]
+
+        return feed
+
+    def fetchers(self, array: jax.Array, layout: Layout) -> dict[int, Callable[[], np.ndarray]]:
+        return arrays.fetchers(array, layout.mesh)
+
+    def send(self, array: jax.Array, spec: Spec, layout: Layout) -> jax.Array | None:
+        if array.shape != blocks.padded_shape(spec.shape, layout):
+            return None
+        with self.precision():
+            return jax.device_put(array, sharding(layout.mesh, layout.axes), may_alias=False)
+
+
+class XlaProgram(Executable):
+    def __init__(self, executor: XlaExecutor, step: PureStep, ports: Ports) -> None:
+        super().__init__(executor, step, ports)
+        self._precision = executor.precision
+        self._changed = list(dict.fromkeys([*step.written, *step.patched]))
         self._kept = [cell for cell in step.read if cell not in step.patched]
-        self._chain = object() if self._donated else None
-        self._precision = functools.partial(jax.enable_x64, True) if x64 else contextlib.nullcontext
-        self._in_flight: collections.deque[Any] = collections.deque()
-        layouts = [batch.layout(spec) for spec in batch.specs]
-        inputs = [stored(*s, to) for s, to in zip(batch.specs, layouts, strict=True)]
-        written, read = (
-            [stored(cell.shape, cell.dtype, cell.layout) for cell in cells]
-            for cells in (self._donated, self._kept)
+        self._donated = 0, *(2 + position for position in ports.donated)
+        self._chain = object() if self._changed else None
+        self._in_flight: collections.deque[jax.Array] = collections.deque()
+
+        changed, kept = (
+            [_stored(cell.shape, cell.dtype, cell.layout) for cell in cells]
+            for cells in (self._changed, self._kept)
         )
-
-        def whole_step(written: list[Any], read: list[Any], inputs: list[Any]) -> Any:
-            held = dict(zip([*self._donated, *self._kept], [*written, *read], strict=True))
-            new, outputs = step.apply(
-                [trim(held[cell], cell.shape, cell.layout) for cell in self.cells],
-                [
-                    trim(x, s.shape, to)
-                    for x, s, to in zip(inputs, batch.specs, layouts, strict=True)
-                ],
-            )
-            supply = iter(new)
-            for cell in step.written:
-                held[cell] = pad(jnp, next(supply), held[cell].shape)
-            for cell in step.patched:
-                held[cell] = rows.put(held[cell], cell.layout, next(supply), next(supply))
-            return [held[cell] for cell in self._donated], outputs
-
-        results = sharding(batch.mesh, ()) if cluster.job else None  # every process reads them
-        self._function = whole_step
+        inputs = [
+            _stored(*spec, to) if to else jax.ShapeDtypeStruct(*spec, sharding=executor.chosen[key])
+            for key, spec, to in ports.inputs
+        ]
+        if ports.outputs is None:
+            results: Tree = sharding(ports.mesh, ()) if cluster.job else None
+        else:
+            results = [to and sharding(to.mesh, to.axes) for _, _, to in ports.outputs]
+        batch = dataclasses.replace(executor.batch, mesh=ports.mesh)
+        self._function = _on_stored(step, ports, self._changed, self._kept)
         with self._precision(), debugging.unchecked():
-            shardings = [s.sharding for s in written], results
-            jitted = jax.jit(whole_step, donate_argnums=0, out_shardings=shardings)
-            lowered = jitted.lower(written, read, inputs)
-            self._placers = list(map(_placer, inputs, layouts))
-            constraints.apply(lowered, batch, [*written, *read])
-            self._fingerprint = _digest(lowered) if cluster.job else ""
-            self.compiled = lowered.compile(options(batch))
+            lowered = jax.jit(
+                self._function,
+                donate_argnums=self._donated,
+                out_shardings=([x.sharding for x in changed], results),
+                # An unused input may be all that names a stage's devices.
+                keep_unused=not self._is_whole,
+            ).lower(changed, kept, *inputs)
+            constraints.apply(lowered, batch, [*changed, *kept] if self._is_whole else inputs)
+            self._fingerprint = _digest(lowered) if cluster.job and self._is_whole else ""
+            self.compiled = lowered.compile(options(batch if self._is_whole else None))
+        if ports.outputs is not None:
+            keys = (port.key for port in ports.outputs)
+            executor.chosen |= zip(keys, self.compiled.output_shardings[1], strict=True)
 
     def fingerprint(self) -> str:
         return self._fingerprint
@@ -103,56 +125,78 @@ class XlaProgram:
         held = sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
         return held + sizes.temp_size_in_bytes
 
-    def stage(self, arrays: Sequence[Input]) -> Callable[[], XlaResult]:
-        with self._precision():
-            placed = [place(array) for place, array in zip(self._placers, arrays, strict=True)]
-        return functools.partial(self._run, placed)
-
-    def _run(self, inputs: list[jax.Array]) -> XlaResult:
+    def run(self, inputs: list[jax.Array]) -> list[jax.Array]:
         if len(self._in_flight) == STEPS_IN_FLIGHT:
             self._in_flight.popleft().block_until_ready()
-        written = [cell.store(XlaStore) for cell in self._donated]
-        read = [cell.store(XlaStore).array for cell in self._kept]
+        changed = [cell.store(XlaStore) for cell in self._changed]
+        kept = [cell.store(XlaStore).array for cell in self._kept]
         hosts.turn.take(self._chain)
         with self._precision():
-            arguments = [store.surrender() for store in written], read, inputs
-            new, outputs = debugging.run(self.compiled, self._function, arguments, (0,))
-        for store, array in zip(written, new, strict=True):
+            arguments = [store.surrender() for store in changed], kept, *inputs
+            new, outputs = debugging.run(self.compiled, self._function, arguments, self._donated)
+        for store, array in zip(changed, new, strict=True):
             store.array = array
-        if outputs:
+        # A stage's outputs can't be waited for later, since they may have been donated by then.
+        if outputs and self._is_whole:
             self._in_flight.append(outputs[0])
             hosts.turn.started(self._chain, outputs[0])
-        else:
-            jax.block_until_ready(new)
-        return XlaResult(outputs, self._step.checks)
+        elif self._is_whole or cluster.job:
+            jax.block_until_ready((new, outputs))
+        return outputs
 
 
-def _digest(lowered: Any) -> str:
+def _on_stored(
+    step: PureStep, ports: Ports, changed: Sequence[Cell], kept: Sequence[Cell]
+) -> Callable[..., Tree]:
+    """`step` as a function of padded arrays: those of `changed`, those of `kept`, and inputs."""
+
+    def padded_step(old: list[jax.Array], read: list[jax.Array], *inputs: jax.Array) -> Tree:
+        held = dict(zip([*changed, *kept], [*old, *read], strict=True))
+        new, outputs = step.apply(
+            [_trim(held[cell], cell.shape, cell.layout) for cell in step.cells],
+            [_trim(x, p.spec.shape, p.layout) for x, p in zip(inputs, ports.inputs, strict=True)],
+        )
+        supply = iter(new)
+        for cell in step.written:
+            held[cell] = _pad(jnp, next(supply), held[cell].shape)
+        for cell in step.patched:
+            held[cell] = rows.put(held[cell], cell.layout, next(supply), next(supply))
+        for position, (_, spec, layout) in enumerate(ports.outputs or ()):
+            if layout:
+                padded = blocks.padded_shape(spec.shape, layout)
+                outputs[position] = _pad(jnp, outputs[position], padded)
+        return [held[cell] for cell in changed], outputs
+
+    return padded_step
+
+
+def _digest(lowered: jax.stages.Lowered) -> str:
     # The call of `jax.debug.inspect_array_sharding` holds an address.
     text = re.sub("@InspectSharding.*", "", lowered.as_text())
     return hashlib.sha256(text.encode()).hexdigest()[:12]
 
 
-def _placer(spec: jax.ShapeDtypeStruct, layout: Layout) -> Callable[[Input], jax.Array]:
+def _placer(spec: Spec, layout: Layout) -> Callable[[Input | Source], jax.Array]:
+    stored = _stored(*spec, layout)
     # `device_put` would compare the array between processes, and wait for them.
-    put = _compat.block_putter(spec)
-    indices = spec.sharding.addressable_devices_indices_map(spec.shape)
+    put = _compat.block_putter(stored)
+    indices = stored.sharding.addressable_devices_indices_map(stored.shape)
 
-    def place(array: Input) -> jax.Array:
+    def place(array: Input | Source) -> jax.Array:
         if not isinstance(array, np.ndarray):
-            return from_shards(array.shape, layout, array)
-        padded = pad(np, array, spec.shape)
+            return arrays.from_shards(spec.shape, layout, array)
+        padded = _pad(np, array, stored.shape)
         return put([padded[index] for index in indices.values()], list(indices))
 
     return place
 
 
-def stored(shape: Shape, dtype: np.dtype, layout: Layout) -> jax.ShapeDtypeStruct:
+def _stored(shape: Shape, dtype: np.dtype, layout: Layout) -> jax.ShapeDtypeStruct:
     placed = sharding(layout.mesh, layout.axes)
     return jax.ShapeDtypeStruct(blocks.padded_shape(shape, layout), dtype, sharding=placed)
 
 
-def trim(array: Any, shape: Shape, layout: Layout | None) -> Any:
+def _trim(array: jax.Array, shape: Shape, layout: Layout | None) -> jax.Array:
     """Drop the padding, so that the step never sees it.
 
     XLA stores an unevenly split array with this same padding, so no data moves.
@@ -163,7 +207,7 @@ def trim(array: Any, shape: Shape, layout: Layout | None) -> Any:
     return jax.lax.with_sharding_constraint(trimmed, sharding(layout.mesh, layout.axes))
 
 
-def pad(numpy: Any, array: Any, shape: Shape) -> Any:
+def _pad(numpy: ModuleType, array: ArrayLike, shape: Shape) -> ArrayLike:
     if array.shape == shape:
         return array
     return numpy.pad(array, [(0, n - m) for n, m in zip(shape, array.shape, strict=True)])

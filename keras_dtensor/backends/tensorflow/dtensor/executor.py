@@ -1,82 +1,126 @@
-"""Runs a step on native DTensor, updating the cells' `DVariable`s in place."""
+"""The `Executor` for native DTensor. A whole step updates its cells' `DVariable`s in place."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 import tensorflow as tf
 from tensorflow.experimental import dtensor
 
-from ....sharding import EngineError, Layout, blocks
+from .... import cluster
+from ....sharding import Axes, EngineError, Layout, Mesh, blocks, sites
 from ....sharding.layout import names_in
-from ... import effects
-from ...protocols import Batch, Input, Spec
+from ...aliases import Function
+from ...execution import Array, Executable, Feeder, Ports
+from ...protocols import Batch, PureStep, Spec
 from ...storage.cell import Cell
 from .. import _compat, arrays
-from ..programs import GraphStep
 from ..stores import VisibleStore, working_store
 from . import buckets
 from .flows import Flows
-from .layouts import Propagation
+from .layouts import Propagation, Specs
 from .rewrites import DTensorFunctionalizer
 from .rows import StoredRows
 
 
-class DTensorResult:
-    def __init__(self, values: list[np.ndarray], checks: Sequence[str] = ()) -> None:
-        self._checks = checks
-        self._bad_values, self._values = values[: bool(checks)], values[bool(checks) :]
-
-    def check(self) -> None:
-        if self._checks:
-            effects.raise_failed(self._checks, *self._bad_values)
-
-    def numpy(self) -> list[np.ndarray]:
-        return self._values
-
-    lazy = tensors = numpy
+class _Unsplit(DTensorFunctionalizer):
+    def constrain(self, tensor: tf.Tensor, axes: Axes) -> tf.Tensor:
+        return tensor
 
 
-class DTensorProgram:
-    def __init__(self, step: GraphStep, batch: Batch) -> None:
+class DTensorExecutor:
+    """Takes TensorFlow's steps, whose `apply` first needs a kind of functionalizer."""
+
+    send = None
+
+    def __init__(self, batch: Batch) -> None:
         if batch.narrow_sums:
             raise EngineError(
                 "the dtensor engine adds gradients up in their own dtype. Leave reduce_dtype out, "
                 'compute in "mixed_bfloat16", or use engine="xla".'
             )
-        self.cells: Sequence[Cell] = [*step.written, *step.read]
         self.replicated: set[str] = set()
-        self._mesh = arrays.native_mesh(batch.mesh)
-        self._patched, self._checks = step.patched, step.checks
-        self._layouts = [self._input_layout(batch, spec) for spec in batch.specs]
-        self._call, self._flows = self._traced(step, batch), Flows()
+        self._rows = batch.rows
+        # The layouts that propagation chose for the stages' outputs.
+        self.chosen: dict[Hashable, Specs] = {}
 
-    def _traced(self, step: GraphStep, batch: Batch) -> Callable[[list[Any]], Any]:
+    def layout(self, spec: Spec, wanted: Layout) -> Layout:
+        mesh = wanted.mesh
+        if wanted.is_split and not _has_collectives(mesh):
+            self.replicated.add(f"the work on {sites.show(mesh.devices or ())}")
+            return Layout.replicated(mesh, len(spec.shape))
+        axes: list[str | None] = []
+        for axis, size in zip(wanted.axes, spec.shape, strict=True):
+            name = max(names_in(axis), key=lambda name: mesh.shape[name] > 1, default=None)
+            if name and size % mesh.shape[name]:
+                is_rows = not axes and size == self._rows
+                self.replicated.add(
+                    f"the batch of {size} rows" if is_rows else f"a dimension of {size}"
+                )
+                name = None
+            axes.append(name)
+        return Layout(axes, mesh)
+
+    def compile(self, step: PureStep, ports: Ports) -> Executable:
+        return DTensorProgram(self, step, ports)
+
+    def load(self, cell: Cell, donated: bool) -> Array:
+        return working_store(cell).variable.read_value()
+
+    def commit(self, cell: Cell, array: Array) -> None:
+        working_store(cell).adopt(array)
+
+    def feeder(self, targets: Sequence[tuple[Spec, Layout]]) -> Feeder:
+        # To DTensor, an array that names a mesh axis of size 1 would not be replicated.
+        plain = [
+            (spec.shape, to if to.is_split else Layout.replicated(to.mesh, len(to.axes)))
+            for spec, to in targets
+        ]
+        return lambda values: [
+            arrays.from_shards(*target, x.__getitem__ if isinstance(x, np.ndarray) else x)
+            for x, target in zip(values, plain, strict=True)
+        ]
+
+    def fetchers(self, array: Array, layout: Layout) -> dict[int, Callable[[], np.ndarray]]:
+        pairs = zip(arrays.native_layout(layout)[1], dtensor.unpack(array), strict=True)
+        return {position: functools.partial(arrays.view, part) for position, part in pairs}
+
+
+class DTensorProgram(Executable):
+    def __init__(self, executor: DTensorExecutor, step: PureStep, ports: Ports) -> None:
+        super().__init__(executor, step, ports)
+        self._mesh, self._chosen = arrays.native_mesh(ports.mesh), executor.chosen
+        self._call, self._flows = self._traced(step, ports), Flows()
+
+    def _traced(self, step: PureStep, ports: Ports) -> Callable[[list[Array]], list[Array]]:
         stores = [working_store(cell) for cell in self.cells]
+        kind = DTensorFunctionalizer if _has_collectives(ports.mesh) else _Unsplit
 
         @tf.function(autograph=False)
-        def run(*inputs: Any) -> list[Any]:
-            layouts = Propagation(batch.mesh, self.replicated)
+        def run(*inputs: tf.Tensor) -> list[tf.Tensor]:
+            layouts = Propagation(ports.mesh, self.replicated)
             state = [
                 self._load(layouts, store, cell in step.gathered)
                 for cell, store in zip(self.cells, stores, strict=True)
             ]
             given = [
-                layouts.relayout(x, _specs(to)) for x, to in zip(inputs, self._layouts, strict=True)
+                layouts.relayout(x, _specs(to) if to else self._chosen[key])
+                for x, (key, _, to) in zip(inputs, ports.inputs, strict=True)
             ]
-            new, outputs = step.apply(
-                functools.partial(DTensorFunctionalizer, layouts), state, given
-            )
+            new, outputs = step.apply(functools.partial(kind, layouts), state, given)
             new, patches = new[: len(step.written)], new[len(step.written) :]
             stored = layouts.settle([_to_stored(x, to) for x, to in zip(new, stores, strict=False)])
             stored = [
                 layouts.relayout(x, _specs(to.unfolded))
                 for x, to in zip(stored, stores, strict=False)
             ]
-            outputs = [layouts.relayout(x, layouts.specs(x)) for x in layouts.settle(outputs)]
+            outputs = layouts.settle(outputs)
+            specs = list(map(layouts.specs, outputs))
+            for position, (key, _, to) in enumerate(ports.outputs or ()):
+                specs[position] = self._chosen[key] = _specs(to) if to else specs[position]
+            outputs = list(map(layouts.relayout, outputs, specs))
             outputs += [layouts.relayout(x, [None] * x.shape.rank) for x in layouts.settle(patches)]
             buckets.combine(layouts)
             # Nothing is assigned until everything is computed, so a failed step changes nothing.
@@ -87,22 +131,12 @@ class DTensorProgram:
                     store.variable.assign(value, read_value=False)
             return outputs
 
-        concrete = run.get_concrete_function(*(tf.TensorSpec(*spec) for spec in batch.specs))
+        concrete = run.get_concrete_function(*(tf.TensorSpec(*port.spec) for port in ports.inputs))
         if not concrete.outputs and not step.written:
             return lambda _: []  # DTensor refuses a program that does nothing
         return _compat.flat_caller(concrete)
 
-    def _input_layout(self, batch: Batch, spec: Spec) -> Layout:
-        layout = batch.layout(spec)
-        if not layout.is_split:
-            return Layout.replicated(batch.mesh, len(spec.shape))
-        name = next(name for name in batch.axes if batch.mesh.shape[name] > 1)
-        if spec.shape[0] % batch.mesh.shape[name]:
-            self.replicated.add(f"the batch of {spec.shape[0]} rows")
-            return Layout.replicated(batch.mesh, len(spec.shape))
-        return Layout((name, *layout.axes[1:]), batch.mesh)
-
-    def _load(self, layouts: Propagation, store: VisibleStore, by_rows: bool) -> Any:
+    def _load(self, layouts: Propagation, store: VisibleStore, by_rows: bool) -> tf.Tensor:
         """A variable's value in its true shape, gathered as far as that takes."""
         value = layouts.relayout(store.variable.read_value(), _specs(store.unfolded))
         if by_rows and store.layout.is_split:
@@ -116,34 +150,30 @@ class DTensorProgram:
             value = tf.slice(value, [0] * len(shape), shape)
         return value
 
-    def fingerprint(self) -> str:
-        return ""  # `GraphProgram` has the traced graph's
-
-    def temporary_bytes(self) -> int | None:
-        return None
-
-    memory_bytes = temporary_bytes
-
-    def stage(self, inputs: Sequence[Input]) -> Callable[[], DTensorResult]:
-        placed = [
-            arrays.from_shards(x.shape, layout, x.__getitem__ if isinstance(x, np.ndarray) else x)
-            for x, layout in zip(inputs, self._layouts, strict=True)
-        ]
-        return functools.partial(self._run, placed)
-
-    def _run(self, inputs: list[Any]) -> DTensorResult:
+    def run(self, inputs: list[Array]) -> list[Array]:
         for cell in self.cells:
             working_store(cell)
         with self._flows.present(inputs):
-            outputs = attempt(self._mesh, self._call, inputs)
+            outputs = _attempt(self._mesh, self._call, inputs)
+        if not self._is_whole:
+            return outputs
         values = [arrays.to_numpy(output) for output in outputs]
-        for cell in reversed(self._patched):  # DTensor has no scatter into a variable
+        for cell in reversed(self._step.patched):  # DTensor has no scatter into a variable
             rows, ids = values.pop(), values.pop()
             working_store(cell).put_rows(ids, rows)
-        return DTensorResult(values, self._checks)
+        return values
 
 
-def attempt(mesh: dtensor.Mesh, call: Callable[[list[Any]], Any], inputs: list[Any]) -> list[Any]:
+def _has_collectives(mesh: Mesh) -> bool:
+    """Whether every process has an equal part of the mesh.
+
+    DTensor numbers collectives as each process compiles them, so one that some process never sees
+    would put all later ones out of step. It crashes on a mesh that has no local device.
+    """
+    return sites.is_shared_evenly(arrays.owners(mesh), cluster.size())
+
+
+def _attempt(mesh: dtensor.Mesh, call: Function, inputs: list[Array]) -> list[Array]:
     with dtensor.default_mesh(mesh):  # which does not survive an exception
         try:
             outputs = call(inputs)
@@ -154,8 +184,8 @@ def attempt(mesh: dtensor.Mesh, call: Callable[[list[Any]], Any], inputs: list[A
     raise EngineError(f"the dtensor engine can't run this step: {fault:.800}")
 
 
-def _specs(layout: Layout) -> list[str | None]:
-    return [next(iter(names_in(axis)), None) for axis in layout.axes]
+def _specs(layout: Layout) -> Specs:
+    return tuple(next(iter(names_in(axis)), None) for axis in layout.axes)
 
 
 def _to_stored(value: tf.Tensor, store: VisibleStore) -> tf.Tensor:
