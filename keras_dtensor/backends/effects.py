@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from ..sharding import EngineError
 from .results import UNCHANGED, Check
-
-if TYPE_CHECKING:
-    from .storage.cell import Cell
+from .storage.cell import Cell
 
 NESTED = (
     "a ShardedEmbedding is called or updated inside a loop, a branch or a recomputed function. "

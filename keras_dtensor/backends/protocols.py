@@ -6,21 +6,19 @@ import threading
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
 from ..sharding import Layout, Mesh
-from ..sharding.blocks import Shard, Source
-from ..sharding.layout import Axes, Shape
+from ..sharding.blocks import Source
+from ..sharding.layout import Axes
 from .aliases import Tensor
 from .effects import Effects
 from .passes.graph import Graph
 from .results import Check, Result
+from .storage.cell import Cell, Spec
 from .storage.transfer import Scattered
-
-if TYPE_CHECKING:
-    from .storage.cell import Cell
 
 # In the axes of a sharding constraint: the engine may split this dimension as it likes.
 FREE = "?"
@@ -30,11 +28,6 @@ StepFunction = Callable[[Sequence[Any]], list[Any]]
 
 # An array of a batch. A scattered one has rows in several processes.
 Input = np.ndarray | Scattered
-
-
-class Spec(NamedTuple):
-    shape: Shape
-    dtype: np.dtype
 
 
 @dataclass(frozen=True)
@@ -59,24 +52,6 @@ class Batch:
         if spec.shape and spec.shape[0] == self.rows:
             return Layout((self.axes, *[None] * (len(spec.shape) - 1)), self.mesh)
         return Layout.replicated(self.mesh, len(spec.shape))
-
-
-class Store(Protocol):
-    """One engine's copy of a cell's value."""
-
-    def fill(self, source: Source) -> None:
-        """Blocks in bfloat16 are widened to the value's dtype."""
-
-    def shards(self) -> list[Shard]:
-        """Those of every device, in every process."""
-
-    def snapshot(self, rounded: bool, frozen: bool) -> list[Shard]:
-        """Shards that later steps leave as they are, in bfloat16 if `rounded`.
-
-        A `frozen` value is neither copied nor rounded: it is unlikely to change or to be written.
-        """
-
-    def release(self) -> None: ...
 
 
 class Trace(Protocol):

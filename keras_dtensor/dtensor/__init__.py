@@ -14,8 +14,8 @@ from .clients import (
     preferred_device_type,
 )
 from .dataset import DTensorDataset
-from .layouts import MATCH, UNSHARDED, Layout, Mesh
-from .meshes import create_distributed_mesh, create_mesh, create_tpu_mesh
+from .layouts import MATCH, UNSHARDED, Layout
+from .meshes import Mesh, create_distributed_mesh, create_mesh, create_tpu_mesh
 from .operations import (
     call_with_layout,
     check_layout,

@@ -20,7 +20,7 @@ from ..checkpoint.errors import CheckpointError
 from ..checkpoint.storage import Folder
 from ..training import api
 from ..variables.structure import walk
-from .layouts import Mesh
+from .meshes import Mesh
 from .saving import text_of
 from .system import start
 

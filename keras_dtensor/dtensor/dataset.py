@@ -15,7 +15,7 @@ from ..backends.tensors import off_mesh
 from ..sharding import LayoutError, native
 from ..sharding.layout import as_layout
 from . import operations
-from .layouts import Mesh
+from .meshes import Mesh
 from .system import start
 
 

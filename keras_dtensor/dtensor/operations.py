@@ -11,8 +11,8 @@ from ..backends._compat import without_autograph
 from ..backends.tensors import default
 from ..sharding import LayoutError, native
 from ..sharding.layout import as_layout
-from .layouts import UNSHARDED, Layout, Mesh
-from .meshes import described
+from .layouts import UNSHARDED, Layout
+from .meshes import Mesh, described
 from .system import start
 
 # A tensor does not carry its mesh's name, so this has the mesh last used on the same devices.

@@ -13,7 +13,7 @@ import numpy as np
 from .. import tensors
 from ..checkpoint import named
 from ..sharding import LayoutError
-from .layouts import Mesh
+from .meshes import Mesh
 from .system import start
 
 

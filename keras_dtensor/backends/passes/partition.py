@@ -14,8 +14,7 @@ from typing import Any, NamedTuple
 
 from ...sharding import Mesh
 from ...sharding.sites import Devices
-from ..protocols import Spec
-from ..storage.cell import Cell
+from ..storage.cell import Cell, Spec
 
 Key = Hashable
 

@@ -3,16 +3,42 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 import numpy as np
 
 from ...sharding import Layout
 from ...sharding.blocks import Shard, Source
-from ..protocols import Spec, Store
+from ...sharding.layout import Shape
 from . import leading, transfer
 
+
+class Spec(NamedTuple):
+    shape: Shape
+    dtype: np.dtype
+
+
+class Store(Protocol):
+    """One engine's copy of a cell's value."""
+
+    def fill(self, source: Source) -> None:
+        """Blocks in bfloat16 are widened to the value's dtype."""
+
+    def shards(self) -> list[Shard]:
+        """Those of every device, in every process."""
+
+    def snapshot(self, rounded: bool, frozen: bool) -> list[Shard]:
+        """Shards that later steps leave as they are, in bfloat16 if `rounded`.
+
+        A `frozen` value is neither copied nor rounded: it is unlikely to change or to be written.
+        """
+
+    def release(self) -> None: ...
+
+
 S = TypeVar("S", bound=Store)
+# A class of stores. It takes a cell's `identity` last.
+Kind = Callable[[Spec, Layout, Any], S]
 
 
 class NoStore:
@@ -29,13 +55,13 @@ class Cell:
     """A value on a mesh, held by one engine's store at a time and moved when another asks."""
 
     def __init__(
-        self, spec: Spec, layout: Layout, kind: type[Store], source: Source, identity: Any = None
+        self, spec: Spec, layout: Layout, kind: Kind[Store], source: Source, identity: Any = None
     ) -> None:
         self.shape, self.dtype = spec
         self.layout = layout
         # What the backend must keep constant over the variable's life.
         self.identity = identity
-        self.stores: dict[type[Store], Store] = {}
+        self.stores: dict[Kind[Store], Store] = {}
         self.retired = False
         self._live = self._made(kind)
         self._live.fill(source)
@@ -44,7 +70,7 @@ class Cell:
     def empty(cls, spec: Spec, layout: Layout, identity: Any = None) -> Cell:
         return cls(spec, layout, cast(Any, NoStore), cast(Any, None), identity)
 
-    def store(self, kind: type[S]) -> S:
+    def store(self, kind: Kind[S]) -> S:
         """The store of this kind, up to date. The previous one gives up its memory."""
         if self.retired:
             raise RuntimeError(
@@ -78,8 +104,7 @@ class Cell:
         self.retired = True
         self._live.release()
 
-    def _made(self, kind: type[Store]) -> Store:
+    def _made(self, kind: Kind[Store]) -> Store:
         if kind not in self.stores:
-            make = cast(Callable[[Spec, Layout, Any], Store], kind)
-            self.stores[kind] = make(Spec(self.shape, self.dtype), self.layout, self.identity)
+            self.stores[kind] = kind(Spec(self.shape, self.dtype), self.layout, self.identity)
         return self.stores[kind]

@@ -5,25 +5,31 @@ from __future__ import annotations
 import builtins
 import threading
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from ... import cluster
 from ...cluster import ClusterError
 from ...sharding import blocks
+from ...sharding.layout import Shape
 from .transfer import Scattered
-
-if TYPE_CHECKING:
-    from .cell import Cell
 
 # Raised again in the other processes, so that one `except` clause serves them all.
 _SHARED_ERRORS = (OSError, ValueError, TypeError, LookupError, ImportError)
 
 
+class Readable(Protocol):
+    """A value on a mesh, such as a `Cell`."""
+
+    shape: Shape
+
+    def source(self) -> blocks.Source: ...
+
+
 class _Lead(threading.local):
     label: str | None = None
-    cells: Sequence[Cell] = ()
+    cells: Sequence[Readable] = ()
 
 
 _lead = _Lead()
@@ -33,7 +39,7 @@ def is_leading() -> bool:
     return _lead.label is not None
 
 
-def in_process_0(label: str, cells: Sequence[Cell], work: Callable[[], Any]) -> Any:
+def in_process_0(label: str, cells: Sequence[Readable], work: Callable[[], Any]) -> Any:
     """Run `work`, which may read `cells`. Every process calls this and returns when it is done."""
     if cluster.size() == 1 or is_leading():
         return work()
@@ -54,7 +60,7 @@ def in_process_0(label: str, cells: Sequence[Cell], work: Callable[[], Any]) -> 
     return result
 
 
-def read(cell: Cell) -> np.ndarray:
+def read(cell: Readable) -> np.ndarray:
     """The whole value: in process 0 alone while it leads, and otherwise in every process."""
     source, whole = cell.source(), blocks.whole(cell.shape)
     if _lead.label is None or not isinstance(source, Scattered):
@@ -67,7 +73,7 @@ def read(cell: Cell) -> np.ndarray:
     return _deliver(cell)(whole)
 
 
-def _serve(label: str, cells: Sequence[Cell]) -> None:
+def _serve(label: str, cells: Sequence[Readable]) -> None:
     cluster.exchange(label)
     while isinstance(request := cluster.exchange(label)[0], int):
         _deliver(cells[request])
@@ -76,7 +82,7 @@ def _serve(label: str, cells: Sequence[Cell]) -> None:
         raise getattr(builtins, kind, ClusterError)(f"process 0 failed at {label}: {message}")
 
 
-def _deliver(cell: Cell) -> blocks.Source:
+def _deliver(cell: Readable) -> blocks.Source:
     source = cell.source()
     assert isinstance(source, Scattered)
     return source.delivered([[blocks.whole(cell.shape)], *[[]] * (cluster.size() - 1)])
