@@ -13,7 +13,8 @@ from ..sharding import Layout, LayoutError, Mesh, blocks, sites
 from ..sharding.blocks import Source
 from .aliases import Function
 from .execution import Array, Executable, Executor, Port, Ports
-from .passes.partition import Flat, Key, Stage, cut
+from .passes.ops import Key
+from .passes.partition import Flat, Stage, cut
 from .protocols import Batch, Input, Program, PureStep, Spec
 from .results import Check, Result
 from .storage import transfer

@@ -140,7 +140,7 @@ def _recomputed(
 
     notes = {Note(name, backward) for name in between for backward in (False, True)}
     steps = [
-        remat.Step((op, layer), op.inputs, op.outputs, True, op.note if op.note in notes else None)
+        remat.Op((op, layer), op.inputs, op.outputs, True, op.note if op.note in notes else None)
         for op, layer in ops
     ]
     remat.run(steps, {number: number for number in range(len(tensors))}, apply, barrier)

@@ -30,7 +30,7 @@ def evaluate(graph: Any, arguments: Sequence[Any]) -> list[Any]:
         return jaxpr_as_fun(graph)(*arguments)
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*graph.consts, *arguments], strict=True))
     steps = [
-        remat.Step(
+        remat.Op(
             equation,
             [v for v in equation.invars if not isinstance(v, Literal)],
             equation.outvars,

@@ -20,7 +20,8 @@ from .. import chain
 from ..aliases import Tensor
 from ..execution import Executor
 from ..passes import tags
-from ..passes.partition import Flat, Op, Stage
+from ..passes.ops import Op
+from ..passes.partition import Flat, Stage
 from ..protocols import Batch, PureStep, Spec
 from ..xla import arrays
 from ..xla.debugging import ON_ONE_DEVICE
@@ -56,7 +57,7 @@ def compile_step(executor: Executor, step: PureStep, batch: Batch) -> chain.Chai
         )
     jaxpr, constants = graph.jaxpr, dict(zip(graph.jaxpr.constvars, graph.consts, strict=True))
     ops = [
-        Op(e, [v for v in _variables(e) if v not in constants], e.outvars, _tag(e))
+        Op(e, [v for v in _variables(e) if v not in constants], e.outvars, devices=_tag(e))
         for e in jaxpr.eqns
     ]
     every = (*jaxpr.invars, *(v for e in jaxpr.eqns for v in e.outvars))
@@ -76,7 +77,7 @@ def _evaluate(
     constants: dict[Var, Tensor], stage: Stage, state: Sequence[Tensor], inputs: Sequence[Tensor]
 ) -> tuple[list[Tensor], list[Tensor]]:
     values = constants | dict(zip(stage.inputs, inputs, strict=True))
-    for equation in (op.op for op in stage.ops):
+    for equation in (op.native for op in stage.ops):
         results = marks.apply(equation, [values[v] for v in _variables(equation)])
         values.update(zip(equation.outvars, results, strict=True))
     return [], [values[key] for key in stage.outputs]

@@ -8,24 +8,13 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
 
 from ...sharding import Mesh
 from ...sharding.sites import Devices
 from ..storage.cell import Cell, Spec
-
-Key = Hashable
-
-
-class Op(NamedTuple):
-    """An op of any backend, with the devices of the placement that it was traced in."""
-
-    op: Any
-    inputs: Sequence[Key]
-    outputs: Sequence[Key]
-    devices: Devices | None
+from .ops import Key, Op
 
 
 @dataclass(frozen=True)

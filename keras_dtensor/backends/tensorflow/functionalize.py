@@ -266,10 +266,10 @@ class Functionalizer:
         )
 
 
-def _step(op: tf.Operation) -> remat.Step:
+def _step(op: tf.Operation) -> remat.Op:
     inputs, outputs = ([t.name for t in side] for side in (graphs.arguments(op), op.outputs))
     pure = not _compat.is_stateful(op) and op.type not in (*graphs.LOOPS, *graphs.BRANCHES)
-    return remat.Step(op, inputs, outputs, pure, graphs.note_of(op))
+    return remat.Op(op, inputs, outputs, pure, graphs.note_of(op))
 
 
 def _source(tensor: tf.Tensor) -> tf.Tensor:

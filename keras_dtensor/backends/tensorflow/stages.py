@@ -14,7 +14,8 @@ from ...sharding import Axes, EngineError, Mesh
 from .. import chain
 from ..execution import Executor
 from ..passes import tags
-from ..passes.partition import Flat, Op, Stage
+from ..passes.ops import Op
+from ..passes.partition import Flat, Stage
 from ..protocols import Batch, PureStep, Spec
 from . import _compat, arrays, graphs
 from .functionalize import Functionalizer, Handle, lift
@@ -83,7 +84,7 @@ def compile_step(executor: Executor, engine: str, step: PureStep, batch: Batch) 
                 op,
                 [tensor.name for tensor in op.inputs if tensor.name not in captured],
                 [tensor.name for tensor in op.outputs],
-                tags.read(op.name),
+                devices=tags.read(op.name),
             )
             for op in ops
         ],
@@ -104,7 +105,7 @@ def compile_step(executor: Executor, engine: str, step: PureStep, batch: Batch) 
         functionalizer = make(Graphs(), {}, {})
         values = captured | dict(zip(stage.inputs, given, strict=True))
         used = {*stage.outputs, *(key for op in stage.ops for key in op.inputs)}
-        functionalizer.run_ops([op.op for op in stage.ops], values, used)
+        functionalizer.run_ops([op.native for op in stage.ops], values, used)
         return [], [lift(values[key]) for key in stage.outputs]
 
     return chain.Chain(flat, batch, executor, evaluate, arrays.owners, step.checks)
