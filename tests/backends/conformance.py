@@ -1,0 +1,39 @@
+"""For mypy alone (`make lint`): each backend's parts have the types of their protocols.
+
+The package loads a backend by name, so nothing there shows mypy which module meets which protocol.
+"""
+
+from collections.abc import Callable
+
+from keras_dtensor.backends import chain, execution, jax, protocols, tensorflow
+from keras_dtensor.backends.jax import scopes as jax_scopes
+from keras_dtensor.backends.jax import system as jax_system
+from keras_dtensor.backends.jax import tensors as jax_tensors
+from keras_dtensor.backends.jax.tracer import JaxTrace
+from keras_dtensor.backends.scopes import Scopes
+from keras_dtensor.backends.storage.cell import Kind, Store
+from keras_dtensor.backends.system import System
+from keras_dtensor.backends.tensorflow import scopes, stores, system, tensors
+from keras_dtensor.backends.tensorflow.dtensor.executor import DTensorExecutor, DTensorProgram
+from keras_dtensor.backends.tensorflow.programs import GraphProgram
+from keras_dtensor.backends.tensorflow.tracer import GraphTrace
+from keras_dtensor.backends.tensorflow.xla_executor import BridgedExecutor
+from keras_dtensor.backends.tensors import Tensors
+from keras_dtensor.backends.xla.arrays import XlaStore
+from keras_dtensor.backends.xla.executor import XlaExecutor, XlaProgram
+
+ADAPTERS: list[Callable[[str, int | None], protocols.Backend]] = [jax.Adapter, tensorflow.Adapter]
+STORES: list[Kind[Store]] = [XlaStore, stores.VisibleStore, stores.WorkingStore, stores.RemoteStore]
+# `type[...]` would accept any class.
+TRACES: list[Callable[..., protocols.Trace]] = [JaxTrace, GraphTrace]
+EXECUTORS: list[Callable[..., execution.Executor]] = [XlaExecutor, BridgedExecutor, DTensorExecutor]
+PROGRAMS: list[Callable[..., protocols.Program]] = [
+    XlaProgram,
+    DTensorProgram,
+    GraphProgram,
+    chain.Chain,
+]
+
+SCOPES: list[Scopes] = [jax_scopes, scopes]
+SYSTEMS: list[System] = [jax_system, system]
+TENSORS: list[Tensors] = [jax_tensors, tensors]
