@@ -13,4 +13,13 @@ ArrayLike: TypeAlias = Any
 Tree: TypeAlias = Any
 # What `fit` takes as `x`: a tree of arrays, a dataset or a generator.
 Data: TypeAlias = Any
+# A dtype, or its name.
+DTypeLike: TypeAlias = Any
+# A mesh or a layout of any kind: ours, Keras's, JAX's or DTensor's.
+MeshLike: TypeAlias = Any
+LayoutLike: TypeAlias = Any
+# A device, its name, or TensorFlow's `DeviceSpec`.
+DeviceLike: TypeAlias = Any
+# A path as a string, a `Path`, bytes or a string tensor.
+PathLike: TypeAlias = Any
 Function: TypeAlias = Callable[..., Any]

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..sharding import EngineError
+from .aliases import Tensor
 from .results import UNCHANGED, Check
 from .storage.cell import Cell
 
@@ -27,14 +28,14 @@ class Effects:
 
     def __init__(self) -> None:
         self.checks: list[str] = []
-        self.bad_values: list[Any] = []
-        self.patches: dict[Cell, tuple[Any, Any]] = {}
+        self.bad_values: list[Tensor] = []
+        self.patches: dict[Cell, tuple[Tensor, Tensor]] = {}
         # Tensors that a shortcut has gone around, so that no gradient reaches them.
-        self.bypassed: list[Any] = []
+        self.bypassed: list[Tensor] = []
         # For the features that use the trace; it ends with the trace.
         self.notes: dict[Any, Any] = {}
 
-    def add_check(self, bad_values: Any, messages: Sequence[str]) -> None:
+    def add_check(self, bad_values: Tensor, messages: Sequence[str]) -> None:
         """If `bad_values[n]` is not negative, the step changes nothing and raises a ValueError.
 
         Its text is `messages[n]`, with the bad value in place of the first "{}".
@@ -42,7 +43,7 @@ class Effects:
         self.bad_values.append(bad_values)
         self.checks += messages
 
-    def put_rows(self, cell: Cell, ids: Any, rows: Any) -> None:
+    def put_rows(self, cell: Cell, ids: Tensor, rows: Tensor) -> None:
         """Overwrite distinct rows of a matrix in place, after the step. Negative ids are idle."""
         self.require_current(cell)
         self.patches[cell] = ids, rows
@@ -54,7 +55,7 @@ class Effects:
                 "first, and then one update."
             )
 
-    def patch_tensors(self) -> list[Any]:
+    def patch_tensors(self) -> list[Tensor]:
         return [tensor for patch in self.patches.values() for tensor in patch]
 
     def joined_checks(self) -> list[Check]:

@@ -8,12 +8,13 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import keras
 import numpy as np
 
 from ..sharding import Layout, Mesh
 from ..sharding.blocks import Source
 from ..sharding.layout import Axes
-from .aliases import Tensor
+from .aliases import ArrayLike, Tensor, Tree
 from .effects import Effects
 from .passes.graph import Graph
 from .results import Check, Result
@@ -24,7 +25,7 @@ from .storage.transfer import Scattered
 FREE = "?"
 
 # Takes a batch's flat tensors, may assign variables, and returns flat tensors.
-StepFunction = Callable[[Sequence[Any]], list[Any]]
+StepFunction = Callable[[Sequence[Tensor]], list[Tensor]]
 
 # An array of a batch. A scattered one has rows in several processes.
 Input = np.ndarray | Scattered
@@ -60,23 +61,23 @@ class Trace(Protocol):
     made_variables: bool
     effects: Effects
 
-    def read(self, cell: Cell, trainable: bool) -> Any: ...
+    def read(self, cell: Cell, trainable: bool) -> Tensor: ...
 
-    def write(self, cell: Cell, value: Any) -> None: ...
+    def write(self, cell: Cell, value: ArrayLike) -> None: ...
 
     def can_add_checks(self) -> bool:
         """False where a loss would need to, but can't: in one of TensorFlow's loops or branches."""
 
-    def take_rows(self, cell: Cell, ids: Any) -> Any:
+    def take_rows(self, cell: Cell, ids: Tensor) -> Tensor:
         """Rows of a matrix, which stays where it is. The ids are valid, and there's no gradient."""
 
-    def constrain(self, tensor: Any, axes: Axes) -> Any:
+    def constrain(self, tensor: Tensor, axes: Axes) -> Tensor:
         """`tensor`, and its gradient, laid out as `axes` say."""
 
-    def mark(self, tensor: Any, name: str) -> Any:
+    def mark(self, tensor: Tensor, name: str) -> Tensor:
         """`tensor`, named for the planner. A compiled step recomputes what lies between marks."""
 
-    def layer_called(self, layer: Any, inputs: Any, outputs: Any) -> Any:
+    def layer_called(self, layer: keras.Layer, inputs: Tree, outputs: Tree) -> Tree:
         """The outputs to go on with."""
 
 
@@ -149,26 +150,28 @@ class Backend(Protocol):
     def owners(self, mesh: Mesh) -> list[int]:
         """The process of each of the mesh's devices. Raises if the mesh does not fit."""
 
-    def new_cell(self, variable: Any, spec: Spec, layout: Layout, source: Source) -> Cell: ...
+    def new_cell(
+        self, variable: keras.Variable, spec: Spec, layout: Layout, source: Source
+    ) -> Cell: ...
 
-    def empty_cell(self, variable: Any, spec: Spec, layout: Layout) -> Cell:
+    def empty_cell(self, variable: keras.Variable, spec: Spec, layout: Layout) -> Cell:
         """A cell without a value, good for tracing alone."""
 
     def native(self, cell: Cell) -> Any:
         """What `variable.value` is: a `jax.Array` or a `DVariable`, in the true shape."""
 
-    def operand(self, cell: Cell) -> Any:
+    def operand(self, cell: Cell) -> Tensor:
         """The value in a form that mixes with ordinary tensors, outside our steps."""
 
     def plain(self, cell: Cell, trainable: bool) -> Any:
         """The value as an ordinary Keras variable stores it."""
 
-    def source(self, value: Any, dtype: np.dtype) -> Source | None:
+    def source(self, value: ArrayLike, dtype: np.dtype) -> Source | None:
         """A reader for one of the backend's own arrays; None for anything else."""
 
     def input_dtype(self, dtype: np.dtype) -> np.dtype: ...
 
-    def is_traced(self, values: Sequence[Any]) -> bool:
+    def is_traced(self, values: Sequence[Tensor]) -> bool:
         """Whether `values` belong to a trace, so that no compiled step can be run on them."""
 
     def is_tracing(self) -> bool:
@@ -177,18 +180,18 @@ class Backend(Protocol):
     def trace_settings(self) -> Hashable:
         """Those of the framework that a trace depends on, and that may change between steps."""
 
-    def eagerly(self) -> AbstractContextManager[Any]:
+    def eagerly(self) -> AbstractContextManager[object]:
         """Step out of any trace."""
 
     def tap(
-        self, anchor: Any, tensors: Sequence[Any], receive: Callable[[list[Any]], Any]
-    ) -> list[Any]:
+        self, anchor: Tensor, tensors: Sequence[Tensor], receive: Callable[[list[Tensor]], Tensor]
+    ) -> list[Tensor]:
         """`tensors`, as if they depended on the scalar `anchor`.
 
         A backward pass hands their gradients to `receive`, which gives that of `anchor`.
         """
 
-    def step(self, model: Any, kind: str, data: Any) -> Any:
+    def step(self, model: keras.Model, kind: str, data: Tree) -> Tree:
         """Run the model's train, test or predict step inside a trace, assigning its variables."""
 
     def compile(

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import keras
 
 from ..sharding import Mesh
+from .aliases import DeviceLike
 
 
 class System(Protocol):
@@ -22,7 +23,7 @@ class System(Protocol):
     def local_numbers(self, mesh: Mesh) -> list[int]:
         """For each of the mesh's devices that this process has, its number in this process."""
 
-    def device(self, name: str) -> Any:
+    def device(self, name: str) -> DeviceLike:
         """What stands for a device with a full TensorFlow name."""
 
     def mesh_device_name(self) -> str:

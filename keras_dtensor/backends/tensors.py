@@ -7,57 +7,60 @@ import importlib
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import keras
 
 from ..sharding import Axes, Layout, Mesh, native
 from ..sharding.blocks import Source
 from ..sharding.layout import Shape
+from .aliases import ArrayLike, LayoutLike, MeshLike, Tensor
 
-Move = Callable[[Any], Any]
+Move = Callable[[Tensor], Tensor]
 
 
 class Target(NamedTuple):
     """Our layout, and the framework's for the same blocks, which may say more (a mesh's name)."""
 
     layout: Layout
-    native: Any
+    native: LayoutLike
 
 
 class Tensors(Protocol):
-    def target(self, layout: Layout, given: Any = None) -> Target:
+    def target(self, layout: Layout, given: LayoutLike = None) -> Target:
         """`given` is what the user passed. It is kept if it is the framework's own."""
 
-    def where(self, value: Any) -> Target | None:
+    def where(self, value: ArrayLike) -> Target | None:
         """None for a value that is not on a mesh."""
 
     def same_devices(self, a: Mesh, b: Mesh) -> bool: ...
 
-    def concrete(self, value: Any) -> Any:
+    def concrete(self, value: ArrayLike) -> Tensor:
         """The value behind a tensor that is being differentiated. None if it is being compiled."""
 
-    def placed(self, shape: Shape, source: Source, target: Target) -> Any: ...
+    def placed(self, shape: Shape, source: Source, target: Target) -> Tensor: ...
 
-    def resharded(self, tensor: Any, target: Target) -> Any:
+    def resharded(self, tensor: Tensor, target: Target) -> Tensor | None:
         """A new tensor, moved from device to device. None if that can't be done."""
 
-    def constrained(self, tensor: Any, mesh: Mesh, axes: Axes, given: Any) -> Any:
+    def constrained(self, tensor: Tensor, mesh: Mesh, axes: Axes, given: LayoutLike) -> Tensor:
         """A relayout inside the user's own compiled function."""
 
-    def linear(self, forward: Move, backward: Move, tensor: Any) -> Any:
+    def linear(self, forward: Move, backward: Move, tensor: Tensor) -> Tensor:
         """`forward(tensor)`, whose gradient goes through `backward`."""
 
-    def components(self, tensor: Any) -> list[Any]:
+    def components(self, tensor: Tensor) -> list[Tensor]:
         """Those of this process's devices, in the mesh's order."""
 
-    def generated(self, make: Callable[[], Any], target: Callable[[Shape], Target]) -> Any:
+    def generated(
+        self, make: Callable[[], Tensor], target: Callable[[Shape], Target]
+    ) -> Tensor | None:
         """What `make` returns, computed shard by shard. None if that can't be done."""
 
-    def on_mesh(self, mesh: Mesh | None, given: Any = None) -> AbstractContextManager[Any]:
+    def on_mesh(self, mesh: Mesh | None, given: MeshLike = None) -> AbstractContextManager[object]:
         """Where ops without a sharded input run. None is the default device."""
 
-    def guarded(self) -> AbstractContextManager[Any]:
+    def guarded(self) -> AbstractContextManager[object]:
         """While it lasts, the framework's known faults in eager ops on a mesh are mended."""
 
     def wait(self) -> None:
@@ -91,7 +94,7 @@ default = _Default()
 
 
 @contextlib.contextmanager
-def on_mesh(mesh: Mesh | None, given: Any = None) -> Iterator[None]:
+def on_mesh(mesh: Mesh | None, given: MeshLike = None) -> Iterator[None]:
     outer, default.mesh = default.mesh, mesh
     try:
         with current().on_mesh(mesh, given):
@@ -100,6 +103,6 @@ def on_mesh(mesh: Mesh | None, given: Any = None) -> Iterator[None]:
         default.mesh = outer
 
 
-def off_mesh() -> AbstractContextManager[Any]:
+def off_mesh() -> AbstractContextManager[object]:
     """Leave any `run_on`, around our own work on single devices and on other meshes."""
     return contextlib.nullcontext() if default.mesh is None else on_mesh(None)

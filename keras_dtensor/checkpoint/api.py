@@ -6,11 +6,13 @@ import functools
 import os
 import re
 import warnings
-from typing import Any
 
 import keras
 
 from .. import _compat, cluster
+from ..backends.aliases import DTypeLike
+from ..parallel.distributions import Distribution
+from ..sharding import Plan
 from ..training import api as training
 from . import directory, divergence, manifest, restoring, snapshot, writing
 from .errors import DamagedError
@@ -20,7 +22,7 @@ from .storage import Folder
 Path = str | os.PathLike[str]
 
 
-def save(model: keras.Model, path: Path, dtype: Any = None) -> None:
+def save(model: keras.Model, path: Path, dtype: DTypeLike = None) -> None:
     """Write all of a model's state to the folder `path`, and wait until it is durable.
 
     Every process calls this, and writes its own shards. `dtype="bfloat16"` rounds the float32
@@ -64,7 +66,7 @@ def _delete_other_data(folder: Folder, token: str) -> None:
 def restore(
     model: keras.Model,
     path: Path,
-    distribution: Any = None,
+    distribution: Distribution | Plan | None = None,
     step: int | str | None = None,
     strict: bool = True,
 ) -> list[str]:
@@ -102,7 +104,10 @@ def restore(
 
 
 def _restore_finite(
-    model: keras.Model, found: list[Checkpoint], distribution: Any, strict: bool
+    model: keras.Model,
+    found: list[Checkpoint],
+    distribution: Distribution | Plan | None,
+    strict: bool,
 ) -> list[str]:
     """Restore the first that is finite, or else the first."""
     first = found[0]

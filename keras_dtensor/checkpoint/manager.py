@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import concurrent.futures
 import warnings
-from typing import Any
 
 import keras
 import numpy as np
@@ -16,7 +15,7 @@ from .directory import Directory, name_of
 from .errors import CheckpointError, DamagedError
 from .manifest import Manifest, Score
 from .reading import Reader, in_every_process
-from .storage import Folder
+from .storage import Folder, Json
 
 _AFRESH = "Start again with resume=False, or in another directory."
 
@@ -123,7 +122,7 @@ class Manager:
         model: keras.Model,
         step: int,
         score: Score | None,
-        fit: dict[str, Any],
+        fit: dict[str, Json],
         extra: dict[str, np.ndarray],
     ) -> None:
         """Returns once there is a snapshot. There is never more than one."""

@@ -15,7 +15,7 @@ import numpy as np
 
 from ..sharding.layout import Index, Shape
 from .errors import CheckpointError, DamagedError
-from .storage import Folder
+from .storage import Folder, Json
 
 NAME = "manifest.json"
 FORMAT, VERSION = "keras_dtensor.checkpoint", 1
@@ -109,7 +109,7 @@ class Manifest:
     sequence: int = 0
     run: str = ""
     score: Score | None = None
-    fit: dict[str, Any] | None = None
+    fit: dict[str, Json] | None = None
     layers: dict[str, list[str]] | None = None
     non_finite: list[str] | None = None
 
@@ -174,7 +174,7 @@ def decode(data: bytes, name: str) -> Manifest:
     return manifest
 
 
-def _canonical(fields: dict[str, Any]) -> str:
+def _canonical(fields: dict[str, Json]) -> str:
     return json.dumps(fields, sort_keys=True, separators=(",", ":"), default=vars)
 
 
@@ -182,8 +182,8 @@ def _checksum(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-def _parse(fields: dict[str, Any]) -> Manifest:
-    def make(kind: Any, given: dict[str, Any], **more: Any) -> Any:
+def _parse(fields: dict[str, Json]) -> Manifest:
+    def make(kind: Any, given: dict[str, Json], **more: Any) -> Any:
         shapes = {name: tuple(given[name]) for name in ("shape", "start") if name in given}
         return kind(**given | shapes | more)
 
@@ -204,7 +204,7 @@ def _parse(fields: dict[str, Any]) -> Manifest:
     )
 
 
-def parse_layers(given: Any) -> dict[str, list[str]]:
+def parse_layers(given: Json) -> dict[str, list[str]]:
     return {key: [str(name), str(attribute)] for key, (name, attribute) in given.items()}
 
 

@@ -5,15 +5,16 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import numpy as np
 
 from .. import cluster, tensors
+from ..backends.aliases import Tensor
 from ..backends.protocols import Spec
 from ..backends.tensor_bundles import Bundle
 from ..sharding import blocks
 from ..sharding.blocks import Source
+from ..sharding.layout import Index
 from ..variables.variable import is_sharded
 from . import api, manifest, snapshot
 from .errors import CheckpointError
@@ -23,7 +24,7 @@ from .reading import Checkpoint, Reader, in_every_process
 from .storage import Folder
 
 
-def save(values: Mapping[str, Any], path: str) -> None:
+def save(values: Mapping[str, Tensor], path: str) -> None:
     """Every process calls this, and writes its own shards."""
     specs = {name: tensors.spec_of(value) for name, value in values.items()}
     for name, spec in specs.items():
@@ -63,7 +64,7 @@ class Saved:
         facts = {"its data": ours.arrays[-1].path if ours and ours.arrays else None}
         cluster.agree("the checkpoint", facts, "Give every process the same, shared, path.")
 
-    def read(self, likes: Mapping[str, Any]) -> dict[str, Any]:
+    def read(self, likes: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """For each name, the saved value with the dtype and the layout of the one given."""
         specs = {name: tensors.spec_of(like) for name, like in likes.items()}
         faults = [f"{name} {fault}" for name in specs if (fault := self._fault(name, specs[name]))]
@@ -74,7 +75,7 @@ class Saved:
                 + f"\nIt holds {', '.join(sorted(self.specs)[:LISTED])}."
             )
 
-        def filled(name: str) -> Any:
+        def filled(name: str) -> Tensor:
             source = functools.partial(_cast, self._source(name), specs[name].dtype)
             return tensors.filled_like(likes[name], source)
 
@@ -89,5 +90,5 @@ class Saved:
         return ""
 
 
-def _cast(source: Source, dtype: np.dtype, index: Any) -> np.ndarray:
+def _cast(source: Source, dtype: np.dtype, index: Index) -> np.ndarray:
     return source(index).astype(dtype, copy=False)

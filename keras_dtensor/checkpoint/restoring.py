@@ -5,13 +5,14 @@ from __future__ import annotations
 import collections
 import functools
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 import keras
 import numpy as np
 
 from .. import cluster
-from ..sharding import blocks
+from ..parallel.distributions import Distribution
+from ..sharding import Plan, blocks
 from ..sharding.blocks import Shard
 from ..sharding.layout import Index
 from ..training import api
@@ -34,7 +35,7 @@ class Origin(Protocol):
 def restore(
     model: keras.Model,
     origin: Origin,
-    distribution: Any = None,
+    distribution: Distribution | Plan | None = None,
     strict: bool = True,
     weights_only: bool = False,
     finite: bool = False,

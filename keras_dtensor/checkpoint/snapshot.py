@@ -11,6 +11,7 @@ import keras
 import numpy as np
 
 from .. import _compat, cluster
+from ..backends.aliases import DTypeLike
 from ..sharding import blocks
 from ..sharding.blocks import Shard
 from ..sharding.layout import Shape
@@ -50,7 +51,7 @@ class Snapshot:
     allowed: Mapping[str, set[str]] | None = None
 
 
-def check_dtype(dtype: Any) -> bool:
+def check_dtype(dtype: DTypeLike) -> bool:
     """Whether `dtype` asks for rounding."""
     name = dtype if isinstance(dtype, str | None) else np.dtype(dtype).name
     if name not in (None, "float32", "bfloat16"):
@@ -118,7 +119,7 @@ class Taker:
         self._packs: dict[Any, int] = {}
         self._packed: dict[int, list[np.ndarray]] = {}
 
-    def note(self, key: str, variable: Any) -> None:
+    def note(self, key: str, variable: keras.Variable) -> None:
         """Obey `enable_save_as_bf16`."""
         if getattr(variable, "save_as_bf16", False):
             self._always_rounded.add(key)

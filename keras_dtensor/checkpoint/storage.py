@@ -12,10 +12,17 @@ import re
 import shutil
 import time
 import urllib.parse
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from . import errors
 from .errors import failed_write, may_pass, reason, retried
+
+if TYPE_CHECKING:
+    from tensorstore import Context, Future, KvStore
+
+# What `json.dumps` takes.
+Json: TypeAlias = Any
 
 # By scheme, what TensorStore would take for something else: in a local path, a backslash for a
 # slash and ".__lock" for a file of its own; in a URL, an escape. It takes only valid UTF-8.
@@ -24,7 +31,7 @@ _MISREAD_IN_URL = r"%[0-9a-fA-F]{2}|[\ud800-\udfff]"
 
 
 @functools.cache
-def tensorstore() -> tuple[Any, Any]:
+def tensorstore() -> tuple[ModuleType, Context]:
     """The module, which is slow to import, and our context."""
     import tensorstore as ts
 
@@ -61,7 +68,7 @@ class Folder:
     def __truediv__(self, relative: str) -> Folder:
         return Folder(f"{self}/{relative}")
 
-    def spec(self) -> Any:
+    def spec(self) -> Json:
         """The folder as TensorStore's key-value store."""
         if not self.scheme:
             return {"driver": "file", "path": f"{self.path}/"}
@@ -79,7 +86,7 @@ class Folder:
         return {"driver": "s3", "bucket": bucket, "path": path, **given}
 
     @functools.cached_property
-    def _store(self) -> Any:
+    def _store(self) -> KvStore:
         ts, context = tensorstore()
         try:
             return ts.KvStore.open(self.spec(), context=context).result()
@@ -92,7 +99,7 @@ class Folder:
         """A file's bytes, or None if there is no such file. Past `limit`, an `OverflowError`."""
         store = self._store
 
-        def attempt() -> Any:
+        def attempt() -> KvStore.ReadResult:
             try:
                 if store.read(name, byte_range=slice(limit, limit + 1)).result().value:
                     raise OverflowError(name)
@@ -104,7 +111,7 @@ class Folder:
         result = retried(f"read {self}/{name}", attempt)
         return result.value if result.state == "value" else None
 
-    def start_write(self, name: str, data: bytes) -> Any:
+    def start_write(self, name: str, data: bytes) -> Future:
         return self._store.write(name, data)
 
     def write(self, name: str, data: bytes) -> None:

@@ -5,13 +5,16 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 import ml_dtypes
 import numpy as np
 
 from ..sharding.layout import Index, Shape
-from .storage import Folder, tensorstore
+from .storage import Folder, Json, tensorstore
+
+if TYPE_CHECKING:
+    from tensorstore import Future
 
 METADATA = "zarr.json"
 CHUNK_BYTES = 2**23
@@ -48,8 +51,8 @@ def chunks_in(where: Index, chunk: Shape) -> Iterator[Index]:
     return itertools.product(*sides)
 
 
-def metadata(shape: Shape, chunk: Shape, dtype: np.dtype, packed: bool = False) -> dict[str, Any]:
-    codecs: list[Any] = [{"name": "bytes", "configuration": {"endian": "little"}}]
+def metadata(shape: Shape, chunk: Shape, dtype: np.dtype, packed: bool = False) -> dict[str, Json]:
+    codecs: list[Json] = [{"name": "bytes", "configuration": {"endian": "little"}}]
     if packed:  # drops the two bytes of `REST` that are nearly always zero
         blosc = {"cname": "lz4", "clevel": 5, "shuffle": "shuffle", "typesize": 4, "blocksize": 0}
         codecs.append({"name": "blosc", "configuration": blosc})
@@ -65,7 +68,7 @@ def metadata(shape: Shape, chunk: Shape, dtype: np.dtype, packed: bool = False) 
     }
 
 
-def open_array(folder: Folder, known: dict[str, Any] | None = None) -> Any:
+def open_array(folder: Folder, known: dict[str, Json] | None = None) -> Future:
     """A future of the array. With its metadata `known`, nothing is read."""
     ts, context = tensorstore()
     spec = {

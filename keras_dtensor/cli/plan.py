@@ -8,9 +8,14 @@ import pathlib
 import runpy
 import sys
 import zipfile
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ..sharding import LayoutMap, Mesh, Plan
+
+if TYPE_CHECKING:  # the other commands start without Keras
+    import keras
+
+    from ..backends.aliases import Tree
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -79,7 +84,7 @@ def run(given: argparse.Namespace) -> int:
     return 0
 
 
-def _load(source: str) -> tuple[Any, Any]:
+def _load(source: str) -> tuple[keras.Model, Tree]:
     import keras
 
     script, _, name = source.rpartition(":")
@@ -112,11 +117,11 @@ def _load(source: str) -> tuple[Any, Any]:
     return model, batch
 
 
-def _batch(model: Any, rows: int, length: int | None) -> Any:
+def _batch(model: keras.Model, rows: int, length: int | None) -> Tree:
     """Shapes from the model's own inputs and outputs."""
     import keras
 
-    def sized(tensor: Any, are_labels: bool = False) -> Any:
+    def sized(tensor: keras.KerasTensor, are_labels: bool = False) -> keras.KerasTensor:
         shape = [rows, *(length if size is None else size for size in tensor.shape[1:])]
         if not all(size and size > 0 for size in shape):
             raise ValueError(

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Mapping, Sequence
+from types import FrameType
 from typing import IO, Any
 
 from ..cluster.errors import PEER_FAILED
@@ -122,7 +123,7 @@ class Group:
             if process.returncode:
                 self._failures.append((rank, process.returncode))
 
-    def _forward(self, number: int, frame: Any) -> None:
+    def _forward(self, number: int, frame: FrameType | None) -> None:
         if number == signal.SIGINT and self.was_signalled:  # Ctrl-C once more
             number = signal.SIGKILL
         self.was_signalled |= number != signal.SIGUSR1

@@ -12,7 +12,7 @@ import itertools
 import json
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from . import gpus, ports
 from .environment import Address, Cluster
@@ -21,6 +21,7 @@ from .exits import Exits
 
 if TYPE_CHECKING:
     from .client import Client
+    from .wire import Json
 
 
 @dataclass(frozen=True)
@@ -81,8 +82,8 @@ def announce(label: str) -> None:
 
 
 def exchange(
-    label: str, value: Any = None, *, in_turn: bool = True, patience: float | None = None
-) -> list[Any]:
+    label: str, value: Json = None, *, in_turn: bool = True, patience: float | None = None
+) -> list[Json]:
     """Every process's `value`, which is small and fit for JSON. Without one, a barrier.
 
     After `patience` seconds it raises `TimeoutError`; the others can still finish the exchange.
@@ -108,7 +109,7 @@ def noting_errors() -> Iterator[None]:
         raise
 
 
-def of_process_0(label: str, value: Any) -> Any:
+def of_process_0(label: str, value: Json) -> Json:
     return exchange(label, None if rank() else value)[0]
 
 
@@ -117,7 +118,7 @@ def new_gate() -> Callable[[bool], bool]:
     return functools.partial(_client.gate, str(next(_gates))) if _client else bool
 
 
-def agree(topic: str, facts: Mapping[str, Any], remedy: str) -> None:
+def agree(topic: str, facts: Mapping[str, object], remedy: str) -> None:
     """Raise in every process unless all have the same `facts`."""
     if not _client:
         return

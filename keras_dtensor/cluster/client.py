@@ -7,18 +7,18 @@ import collections
 import contextlib
 import json
 import os
+import socket
 import sys
 import threading
 import time
 import traceback
 from collections.abc import Callable
-from typing import Any
 
 from . import ports, wire
 from .coordinator import Coordinator
 from .environment import Cluster
 from .errors import ClusterError, raised
-from .wire import Message
+from .wire import Json, Message
 
 _NOTED = "_dtensor_noted"
 
@@ -40,7 +40,7 @@ class Client:
         self._changed = threading.Condition()
         self._count = 0
         self._unreported: list[str] = []
-        self._values: dict[str, list[Any]] = {}
+        self._values: dict[str, list[Json]] = {}
         # For each reason to halt: gates passed, and the gate agreed on (None while being agreed).
         self._passed: collections.Counter[str] = collections.Counter()
         self._halts: dict[str, int | None] = {}
@@ -69,8 +69,8 @@ class Client:
             self._post({"error": self.noted[0]})
 
     def exchange(
-        self, label: str, value: Any, *, in_turn: bool = True, patience: float | None = None
-    ) -> list[Any]:
+        self, label: str, value: Json, *, in_turn: bool = True, patience: float | None = None
+    ) -> list[Json]:
         """Every process's `value`. Other threads pass `in_turn=False`, and a label used once."""
         with self._changed:
             if in_turn:
@@ -131,9 +131,9 @@ class Client:
         if not self._writer.is_closing():
             self._writer.write(line)
 
-    async def _join(self, listener: Any, about: Message) -> list[Message]:
+    async def _join(self, listener: socket.socket | None, about: Message) -> list[Message]:
         cluster = self.cluster
-        if self._coordinator:
+        if self._coordinator and listener:
             await self._coordinator.listen(listener)
         hello = wire.encode({"rank": cluster.rank, "size": cluster.size, "about": about})
         answer, cause = None, "no answer"

@@ -10,19 +10,19 @@ import asyncio
 import collections
 import ipaddress
 import json
+import socket
 import time
 from dataclasses import dataclass, field
-from typing import Any
 
 from . import wire
 from .errors import processes
-from .wire import Message
+from .wire import Json, Message
 
 
 @dataclass
 class Member:
     writer: asyncio.StreamWriter
-    about: dict[str, Any]
+    about: Message
     # How many joint operations it has begun.
     count: int = 0
     done: bool = False
@@ -39,12 +39,12 @@ class Coordinator:
         # The operations that some have begun and others not, each with the first to begin it.
         self._ahead: collections.deque[tuple[str, int]] = collections.deque()
         self._behind = 0
-        self._given: dict[str, dict[int, Any]] = collections.defaultdict(dict)
+        self._given: dict[str, dict[int, Json]] = collections.defaultdict(dict)
         self._holding: dict[str, dict[int, int]] = {}
         # Each process's last error and its `count` then, in the order in which they were told.
         self._errors: dict[int, tuple[str, int]] = {}
 
-    async def listen(self, listener: Any) -> None:
+    async def listen(self, listener: socket.socket) -> None:
         self._server = await asyncio.start_server(
             self._serve, sock=listener, limit=wire.MAX_MESSAGE_BYTES, backlog=self._size
         )
@@ -133,7 +133,7 @@ class Coordinator:
         member.count += 1
         member.kept_up = member.heard
 
-    def _collect(self, rank: int, key: str, value: Any) -> None:
+    def _collect(self, rank: int, key: str, value: Json) -> None:
         self._given[key][rank] = value
         if len(self._given[key]) == self._size:
             given = self._given.pop(key)

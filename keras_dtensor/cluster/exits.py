@@ -7,6 +7,7 @@ import contextlib
 import os
 import sys
 import time
+from types import TracebackType
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from .errors import PEER_FAILED, raised
@@ -31,7 +32,9 @@ class Exits:
         self._client = client
         show, leave = sys.excepthook, sys.exit
 
-        def excepthook(kind: type[BaseException], error: BaseException, trace: Any) -> None:
+        def excepthook(
+            kind: type[BaseException], error: BaseException, trace: TracebackType | None
+        ) -> None:
             ours = os.getpid() == self._pid
             if ours:
                 client.await_verdict(GRACE_SECONDS)

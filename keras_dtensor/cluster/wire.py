@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import json
-from typing import Any
+from typing import Any, TypeAlias
 
 MAX_MESSAGE_BYTES = 2**26
 
-Message = dict[str, Any]
+# What `json.dumps` takes.
+Json: TypeAlias = Any
+Message = dict[str, Json]
 
 
 def encode(message: Message) -> bytes:

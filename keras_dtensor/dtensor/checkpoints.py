@@ -14,6 +14,7 @@ from typing import Any
 import keras
 
 from .. import _compat
+from ..backends.aliases import PathLike
 from ..backends.tensors import off_mesh
 from ..checkpoint import manifest, named
 from ..checkpoint.errors import CheckpointError
@@ -57,7 +58,7 @@ class Status:
 class DTensorCheckpoint:
     """Saves and restores variables, Keras objects, and the lists, dicts and objects with them."""
 
-    def __init__(self, mesh: Mesh, root: Any = None, **kwargs: Any) -> None:
+    def __init__(self, mesh: Mesh, root: object = None, **kwargs: Any) -> None:
         start()
         for name, thing in {**kwargs, **({} if root is None else {"root": root})}.items():
             if not isinstance(thing, keras.Layer) and not any(_variables(name, thing, set())):
@@ -71,7 +72,7 @@ class DTensorCheckpoint:
     def save_counter(self) -> keras.Variable:
         return self._counter
 
-    def save(self, file_prefix: Any, options: Any = None) -> str:
+    def save(self, file_prefix: PathLike, options: Any = None) -> str:
         """Write the folder `{file_prefix}-{save_counter}`, and return its path."""
         number = int(self._counter.numpy()) + 1
         path = f"{text_of(file_prefix)}-{number}"
@@ -79,12 +80,12 @@ class DTensorCheckpoint:
         self._counter.assign(number)
         return path
 
-    def write(self, file_prefix: Any, options: Any = None) -> str:
+    def write(self, file_prefix: PathLike, options: Any = None) -> str:
         """Write the folder `file_prefix`, and return its path."""
         named.save(self._state(), path := text_of(file_prefix))
         return path
 
-    def restore(self, save_path: Any, options: Any = None) -> Status:
+    def restore(self, save_path: PathLike, options: Any = None) -> Status:
         """Load a checkpoint, or the last that `save` wrote with this prefix."""
         if save_path is None:
             raise ValueError(
@@ -93,7 +94,7 @@ class DTensorCheckpoint:
             )
         return self.read(_last(text_of(save_path)))
 
-    def read(self, save_path: Any, options: Any = None) -> Status:
+    def read(self, save_path: PathLike, options: Any = None) -> Status:
         """Load one checkpoint. Nothing is assigned unless every variable is in it."""
         saved = named.Saved(text_of(save_path))
         layers = {name: x for name, x in self._things() if isinstance(x, keras.Layer)}
@@ -143,15 +144,15 @@ class DTensorCheckpoint:
                 api.settle(owner)
 
 
-def _is_variable(thing: Any) -> bool:
+def _is_variable(thing: object) -> bool:
     return hasattr(thing, "assign_add") and hasattr(thing, "shape")
 
 
-def _variables(name: str, thing: Any, seen: set[int]) -> Iterator[bool]:
+def _variables(name: str, thing: object, seen: set[int]) -> Iterator[bool]:
     return (_is_variable(found) for _, found in _things(name, thing, seen))
 
 
-def _things(name: str, thing: Any, seen: set[int]) -> Iterator[tuple[str, Any]]:
+def _things(name: str, thing: object, seen: set[int]) -> Iterator[tuple[str, Any]]:
     """`thing` and all that it holds, each under the first path that leads to it."""
     if id(thing) in seen or inspect.ismodule(thing) or inspect.isclass(thing):
         return

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import os
-from typing import Any
 
 from .. import backends, cluster
 from ..backends import system
+from ..backends.aliases import DeviceLike
 from ..cluster import environment
 from ..cluster.environment import Cluster
 
@@ -63,7 +63,7 @@ def num_global_devices(device_type: str) -> int:
     return num_clients() * num_local_devices(device_type)
 
 
-def local_devices(device_type: str, for_client_id: int | None = None) -> list[Any]:
+def local_devices(device_type: str, for_client_id: int | None = None) -> list[DeviceLike]:
     """The `DeviceSpec`s of this client, or of another."""
     numbers = range(num_local_devices(device_type))
     names = (full_name(kind_of(device_type), number, for_client_id) for number in numbers)

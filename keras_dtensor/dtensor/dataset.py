@@ -11,6 +11,7 @@ import keras
 import numpy as np
 
 from .. import _compat, sharding, tensors
+from ..backends.aliases import Data, LayoutLike, Tensor, Tree
 from ..backends.tensors import off_mesh
 from ..sharding import LayoutError, native
 from ..sharding.layout import as_layout
@@ -27,10 +28,10 @@ class DTensorDataset:
 
     def __init__(
         self,
-        dataset: Any,
+        dataset: Data,
         *,
         mesh: Mesh,
-        layouts: Any,
+        layouts: Tree,
         global_batch_size: int,
         dataset_already_batched: bool = False,
         batch_dim: str | None = None,
@@ -68,7 +69,7 @@ class DTensorDataset:
             self._is_batched = True
         self._dataset = dataset
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Tree]:
         count = self.num_global_replicas if self._is_batched else self._size
         with off_mesh():
             elements = iter(self._dataset)
@@ -79,7 +80,7 @@ class DTensorDataset:
                 return
             yield keras.tree.map_structure_up_to(self._layouts, self._batch, self._layouts, *group)
 
-    def _global_spec(self, spec: Any, layout: Any) -> Any:
+    def _global_spec(self, spec: Any, layout: LayoutLike) -> Any:
         shape = list(spec.shape)
         if self._is_batched and shape[:1] not in ([self._rows], [None]):
             raise self._wrong_size(shape[:1])
@@ -88,7 +89,7 @@ class DTensorDataset:
             raise LayoutError(f"a batch has the shape {shape}, but its layout is {layout}.")
         return type(spec)(shape, spec.dtype, spec.name)
 
-    def _batch(self, layout: Any, *parts: Any) -> Any:
+    def _batch(self, layout: LayoutLike, *parts: Tensor) -> Tensor:
         arrays = list(map(tensors.to_numpy, parts))
         if self._is_batched and len(arrays[0]) > self._rows:
             raise self._wrong_size(len(arrays[0]))

@@ -11,6 +11,7 @@ import numpy as np
 
 from .. import backends, cluster, sharding
 from ..backends import system
+from ..backends.aliases import DeviceLike, MeshLike
 from ..sharding import LayoutError, native
 from . import clients
 from .system import start
@@ -50,9 +51,9 @@ class Mesh(TextValue):
         dim_names: list[str],
         global_device_ids: np.ndarray,
         local_device_ids: list[int],
-        local_devices: list[Any],
+        local_devices: list[DeviceLike],
         mesh_name: str = "",
-        global_devices: list[Any] | None = None,
+        global_devices: list[DeviceLike] | None = None,
         use_xla_spmd: bool = False,
     ) -> None:
         ids = np.asarray(global_device_ids)
@@ -185,7 +186,7 @@ class Mesh(TextValue):
 def create_mesh(
     mesh_dims: Dimensions | None = None,
     mesh_name: str = "",
-    devices: list[Any] | None = None,
+    devices: list[DeviceLike] | None = None,
     device_type: str | None = None,
     use_xla_spmd: bool = False,
 ) -> Mesh:
@@ -200,7 +201,7 @@ def create_mesh(
 def create_distributed_mesh(
     mesh_dims: Dimensions,
     mesh_name: str = "",
-    local_devices: list[Any] | None = None,
+    local_devices: list[DeviceLike] | None = None,
     device_type: str | None = None,
     use_xla_spmd: bool = False,
 ) -> Mesh:
@@ -258,7 +259,7 @@ def create_tpu_mesh(
     return _standing_for(sharding.Mesh(shape), mesh_name, use_xla_spmd)
 
 
-def described(mesh: Any) -> Mesh:
+def described(mesh: MeshLike) -> Mesh:
     """Any kind of mesh as DTensor's."""
     if isinstance(mesh, Mesh):
         return mesh
@@ -284,5 +285,5 @@ def _standing_for(ours: sharding.Mesh, name: str = "", use_xla_spmd: bool = Fals
     return mesh
 
 
-def _names(devices: Sequence[Any]) -> list[str]:
+def _names(devices: Sequence[DeviceLike]) -> list[str]:
     return [device if type(device) is str else device.to_string() for device in devices]

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from .. import sharding, tensors
 from ..backends._compat import without_autograph
+from ..backends.aliases import Function, LayoutLike, MeshLike, Tensor
 from ..backends.tensors import default
 from ..sharding import LayoutError, native
 from ..sharding.layout import as_layout
@@ -20,55 +21,53 @@ _latest: dict[sharding.Mesh, Mesh] = {}
 
 
 @without_autograph
-def relayout(tensor: Any, layout: Layout, name: str | None = None) -> Any:
+def relayout(tensor: Tensor, layout: Layout, name: str | None = None) -> Tensor:
     """`kd.relayout`. A dimension given as `MATCH` stays split as it is."""
     return tensors.relayout(tensor, _noted(layout))
 
 
 @without_autograph
-def relayout_like(tensor: Any, layout_tensor: Any, name: str | None = None) -> Any:
+def relayout_like(tensor: Tensor, layout_tensor: Tensor, name: str | None = None) -> Tensor:
     """`tensor` with the layout of `layout_tensor`. It is called eagerly."""
     return tensors.relayout(tensor, tensors.fetch_layout(layout_tensor))
 
 
 @without_autograph
-def copy_to_mesh(tensor: Any, layout: Layout, source_layout: Layout | None = None) -> Any:
+def copy_to_mesh(tensor: Tensor, layout: Layout, source_layout: Layout | None = None) -> Tensor:
     """`kd.copy_to_mesh`. As in TensorFlow, `source_layout` is ignored."""
     return relayout(tensor, layout)
 
 
 @without_autograph
-def call_with_layout(
-    fn: Callable[..., Any], layout: Layout | None, *args: Any, **kwargs: Any
-) -> Any:
+def call_with_layout(fn: Function, layout: Layout | None, *args: Any, **kwargs: Any) -> Tensor:
     """`kd.call_with_layout`."""
     return tensors.call_with_layout(fn, _noted(layout), *args, **kwargs)
 
 
-def _pack(components: Sequence[Any], layout: Layout) -> Any:
+def _pack(components: Sequence[Tensor], layout: Layout) -> Tensor:
     return tensors.pack(components, _noted(layout))
 
 
 @without_autograph
-def pack(tensors: Sequence[Any], layout: Layout) -> Any:
+def pack(tensors: Sequence[Tensor], layout: Layout) -> Tensor:
     """`kd.pack`."""
     return _pack(tensors, layout)
 
 
 @without_autograph
-def unpack(tensor: Any) -> Sequence[Any]:
+def unpack(tensor: Tensor) -> Sequence[Tensor]:
     """`kd.unpack`. An ordinary tensor is its own one component."""
     return tensors.unpack(tensor) if is_dtensor(tensor) else [tensor]
 
 
 @without_autograph
-def is_dtensor(tensor: Any) -> bool:
+def is_dtensor(tensor: Tensor) -> bool:
     """`kd.is_dtensor`."""
     return tensors.is_dtensor(tensor)
 
 
 @without_autograph
-def fetch_layout(tensor: Any) -> Layout:
+def fetch_layout(tensor: Tensor) -> Layout:
     """`kd.fetch_layout`, as a DTensor layout."""
     ours = tensors.fetch_layout(tensor)
     if any(isinstance(axis, tuple) for axis in ours.axes):
@@ -77,7 +76,7 @@ def fetch_layout(tensor: Any) -> Layout:
 
 
 @without_autograph
-def check_layout(tensor: Any, layout: Layout) -> None:
+def check_layout(tensor: Tensor, layout: Layout) -> None:
     """`kd.check_layout`."""
     tensors.check_layout(tensor, as_layout(layout, len(tensor.shape)))
 
@@ -99,13 +98,13 @@ def get_default_mesh() -> Mesh | None:
     return None if default.mesh is None else _mesh_for(default.mesh)
 
 
-def _note(mesh: Any) -> None:
+def _note(mesh: MeshLike) -> None:
     start()
     if hasattr(mesh, "dim_names"):
         _latest[native.as_mesh(mesh)] = described(mesh)
 
 
-def _noted(layout: Any) -> Any:
+def _noted(layout: LayoutLike) -> LayoutLike:
     _note(getattr(layout, "mesh", None))
     return layout
 

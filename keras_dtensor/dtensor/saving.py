@@ -11,6 +11,7 @@ import keras
 import numpy as np
 
 from .. import tensors
+from ..backends.aliases import ArrayLike, PathLike, Tensor
 from ..checkpoint import named
 from ..sharding import LayoutError
 from .meshes import Mesh
@@ -29,7 +30,7 @@ def enable_save_as_bf16(variables: list[Any]) -> None:
 
 
 def name_based_save(
-    mesh: Mesh, checkpoint_prefix: Any, name_tensor_dict: Mapping[str, Any]
+    mesh: Mesh, checkpoint_prefix: PathLike, name_tensor_dict: Mapping[str, Tensor]
 ) -> None:
     """Write tensors and variables to the folder `checkpoint_prefix`. Every client calls this."""
     start()
@@ -37,7 +38,11 @@ def name_based_save(
 
 
 def sharded_save(
-    mesh: Mesh, file_prefix: Any, tensor_names: Any, shape_and_slices: Any, tensors: list[Any]
+    mesh: Mesh,
+    file_prefix: PathLike,
+    tensor_names: ArrayLike,
+    shape_and_slices: ArrayLike,
+    tensors: list[Tensor],
 ) -> None:
     """`name_based_save` for a list of names and one of tensors."""
     names, slices = _texts(tensor_names), _texts(shape_and_slices)
@@ -52,8 +57,8 @@ def sharded_save(
 
 
 def name_based_restore(
-    mesh: Mesh, checkpoint_prefix: str, name_tensor_dict: Mapping[str, Any]
-) -> collections.OrderedDict[str, Any]:
+    mesh: Mesh, checkpoint_prefix: str, name_tensor_dict: Mapping[str, Tensor]
+) -> collections.OrderedDict[str, Tensor]:
     """The saved tensors, laid out like those given, which stay as they are.
 
     It also reads what TensorFlow's own functions wrote.
@@ -65,7 +70,7 @@ def name_based_restore(
     return collections.OrderedDict(named.Saved(text_of(checkpoint_prefix)).read(name_tensor_dict))
 
 
-def text_of(value: Any) -> str:
+def text_of(value: ArrayLike) -> str:
     return os.fsdecode(tensors.to_numpy(value).item() if keras.ops.is_tensor(value) else value)
 
 

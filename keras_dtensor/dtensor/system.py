@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from .. import backends, cluster, runtime
 from ..backends import system, tensors
+from ..backends.aliases import MeshLike
 from . import clients
 
 
@@ -49,7 +48,9 @@ def shutdown_accelerator_system() -> None:
     runtime.shutdown()
 
 
-def barrier(mesh: Any, barrier_name: str | None = None, timeout_in_ms: int | None = None) -> None:
+def barrier(
+    mesh: MeshLike, barrier_name: str | None = None, timeout_in_ms: int | None = None
+) -> None:
     """Wait until every client has called this and has finished its queued ops."""
     start()
     tensors.current().wait()

@@ -10,6 +10,7 @@ import numpy as np
 from .. import _compat, backends, tensors
 from ..backends import system
 from ..backends._compat import without_autograph
+from ..backends.aliases import ArrayLike, DTypeLike, LayoutLike, Tensor
 from ..backends.tensors import off_mesh
 from ..parallel.planning import OWN_AXES
 from ..sharding import LayoutError
@@ -22,14 +23,14 @@ class _KerasVariable(keras.Variable):
 
     save_as_bf16 = False
 
-    def __init__(self, value: Any, trainable: bool | None = None, *, name: str | None = None):
+    def __init__(self, value: ArrayLike, trainable: bool | None = None, *, name: str | None = None):
         super().__init__(value, dtype=value.dtype.name, trainable=trainable is not False, name=name)
         setattr(self, OWN_AXES, tensors.fetch_layout(value).axes)
 
-    def read_value(self) -> Any:
+    def read_value(self) -> Tensor:
         return self.value
 
-    def assign(self, value: Any) -> Any:
+    def assign(self, value: ArrayLike) -> Any:
         if backends.current().is_traced([value]) and not (
             _compat.in_stateless_scope() or is_sharded(self)
         ):
@@ -43,7 +44,9 @@ class _KerasVariable(keras.Variable):
 class DVariable(system.current().variable_class or _KerasVariable):  # type: ignore[misc]
     """A variable with the layout of its first value, or with `layout=`."""
 
-    def __init__(self, initial_value: Any, *args: Any, dtype: Any = None, **kwargs: Any) -> None:
+    def __init__(
+        self, initial_value: ArrayLike, *args: Any, dtype: DTypeLike = None, **kwargs: Any
+    ) -> None:
         layout, shape = kwargs.pop("layout", None), kwargs.pop("shape", None)
         value = initial_value
         if callable(value):
@@ -61,30 +64,30 @@ class DVariable(system.current().variable_class or _KerasVariable):  # type: ign
         self._described = operations.fetch_layout(value)
 
     @property
-    def layout(self) -> Any:
+    def layout(self) -> LayoutLike:
         # A distributed model takes its variables over, and then keeps their layouts itself.
         return self.cell.layout if is_sharded(self) else self._described
 
     @layout.setter
-    def layout(self, layout: Any) -> None:
+    def layout(self, layout: LayoutLike) -> None:
         self._described = layout
 
     def numpy(self) -> np.ndarray:
         return super().numpy() if is_sharded(self) else tensors.to_numpy(self)
 
     @without_autograph
-    def assign(self, value: Any, *args: Any, **kwargs: Any) -> Any:
+    def assign(self, value: ArrayLike, *args: Any, **kwargs: Any) -> Any:
         return super().assign(self._laid_out(value), *args, **kwargs)
 
     @without_autograph
-    def assign_add(self, delta: Any, *args: Any, **kwargs: Any) -> Any:
+    def assign_add(self, delta: ArrayLike, *args: Any, **kwargs: Any) -> Any:
         return super().assign_add(self._laid_out(delta), *args, **kwargs)
 
     @without_autograph
-    def assign_sub(self, delta: Any, *args: Any, **kwargs: Any) -> Any:
+    def assign_sub(self, delta: ArrayLike, *args: Any, **kwargs: Any) -> Any:
         return super().assign_sub(self._laid_out(delta), *args, **kwargs)
 
-    def _laid_out(self, value: Any) -> Any:
+    def _laid_out(self, value: ArrayLike) -> Tensor:
         if is_sharded(self) or backends.current().is_tracing():
             return value
         value = _with_dtype(value, self.dtype)
@@ -97,7 +100,7 @@ class DVariable(system.current().variable_class or _KerasVariable):  # type: ign
         return tensors.relayout(value, self._place)
 
 
-def _with_dtype(value: Any, dtype: Any) -> Any:
+def _with_dtype(value: ArrayLike, dtype: DTypeLike) -> Tensor:
     if dtype is None:
         return value
     name = keras.backend.standardize_dtype(dtype)

@@ -37,7 +37,8 @@ class Spans:
 class Unit:
     """Nodes that are decided alike. A unit with a `twin` is split as that one is.
 
-    `held` says when each output takes memory, and when a gradient is in each of its stages.
+    `held` says when each output takes memory, and when a gradient does: before, during and
+    after its sum over the devices.
     """
 
     nodes: list[Node]

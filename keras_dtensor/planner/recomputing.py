@@ -12,7 +12,7 @@ from .dataflow import Node
 
 # An output is a cut point if all else that crosses it, such as a mask, is this small beside it.
 SLACK = 0.5
-# It is none if it is this many times as large as outputs before and after it, within some products.
+# It is none if it is `BULGE` times as large as outputs on both sides, within `REACH` products.
 BULGE, REACH = 3, 6
 
 

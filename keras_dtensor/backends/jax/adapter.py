@@ -13,6 +13,7 @@ import numpy as np
 from ... import cluster
 from ...sharding import Layout, Mesh, blocks
 from ...sharding.blocks import Source
+from ..aliases import ArrayLike, Tensor, Tree
 from ..execution import compile_whole
 from ..passes.graph import Graph
 from ..protocols import Batch, Program, Spec, StepFunction
@@ -57,10 +58,12 @@ class Adapter:
     def owners(self, mesh: Mesh) -> list[int]:
         return arrays.owners(mesh)
 
-    def new_cell(self, variable: Any, spec: Spec, layout: Layout, source: Source) -> Cell:
+    def new_cell(
+        self, variable: keras.Variable, spec: Spec, layout: Layout, source: Source
+    ) -> Cell:
         return Cell(Spec(spec.shape, self.input_dtype(spec.dtype)), layout, XlaStore, source)
 
-    def empty_cell(self, variable: Any, spec: Spec, layout: Layout) -> Cell:
+    def empty_cell(self, variable: keras.Variable, spec: Spec, layout: Layout) -> Cell:
         return Cell.empty(Spec(spec.shape, self.input_dtype(spec.dtype)), layout)
 
     def native(self, cell: Cell) -> Any:
@@ -76,7 +79,7 @@ class Adapter:
     def plain(self, cell: Cell, trainable: bool) -> Any:
         return jax.numpy.asarray(cell.numpy())
 
-    def source(self, value: Any, dtype: np.dtype) -> Source | None:
+    def source(self, value: ArrayLike, dtype: np.dtype) -> Source | None:
         if isinstance(value, jax.Array):
             return transfer.source(value.shape, dtype, arrays.shards(value))
         return None
@@ -89,7 +92,7 @@ class Adapter:
             )
         return jax.dtypes.canonicalize_dtype(dtype)
 
-    def is_traced(self, values: Sequence[Any]) -> bool:
+    def is_traced(self, values: Sequence[Tensor]) -> bool:
         return any(isinstance(value, jax.core.Tracer) for value in values)
 
     def is_tracing(self) -> bool:
@@ -98,12 +101,12 @@ class Adapter:
     def trace_settings(self) -> Hashable:
         return jax.config.jax_default_matmul_precision
 
-    def eagerly(self) -> AbstractContextManager[Any]:
+    def eagerly(self) -> AbstractContextManager[object]:
         return jax.core.eval_context()
 
     tap = staticmethod(tracer.tap)
 
-    def step(self, model: Any, kind: str, data: Any) -> Any:
+    def step(self, model: keras.Model, kind: str, data: Tree) -> Tree:
         return tracer.step(model, kind, data)
 
     def compile(

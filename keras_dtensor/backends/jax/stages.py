@@ -6,12 +6,11 @@ import contextlib
 import functools
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Literal, Primitive, Var, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, Var, jaxprs_in_params
 from jax.interpreters import mlir
 
 from ...sharding import Mesh
@@ -44,7 +43,7 @@ def compile_step(executor: Executor, step: PureStep, batch: Batch) -> chain.Chai
     )
     whole = jax.make_jaxpr(step.apply)(*specs)
 
-    def flattened(state: list[Any], inputs: list[Any]) -> list[Any]:
+    def flattened(state: list[Tensor], inputs: list[Tensor]) -> list[Tensor]:
         pairs = zip(state, cells, strict=True)
         meshes = {id(x): cell.layout.mesh for x, cell in pairs if cell in anchored}
         return list(map(_result.bind, _inline(whole, [*state, *inputs], meshes)))
@@ -83,7 +82,9 @@ def _evaluate(
     return [], [values[key] for key in stage.outputs]
 
 
-def _inline(graph: Any, arguments: Sequence[Any], meshes: dict[int, Mesh]) -> list[Any]:
+def _inline(
+    graph: Jaxpr | ClosedJaxpr, arguments: Sequence[Tensor], meshes: dict[int, Mesh]
+) -> list[Tensor]:
     """Call a jaxpr, opening the calls and branches that hold several stages' work.
 
     `meshes` has those of the weights and slots, by the ids of their tracers.
@@ -91,7 +92,7 @@ def _inline(graph: Any, arguments: Sequence[Any], meshes: dict[int, Mesh]) -> li
     jaxpr, given = getattr(graph, "jaxpr", graph), [*getattr(graph, "consts", ()), *arguments]
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], given, strict=True))
 
-    def read(v: Any) -> Any:
+    def read(v: Var | Literal) -> Tensor:
         return v.val if isinstance(v, Literal) else values[v]
 
     for equation in jaxpr.eqns:
@@ -108,7 +109,7 @@ def _inline(graph: Any, arguments: Sequence[Any], meshes: dict[int, Mesh]) -> li
         with contextlib.nullcontext() if own is None else jax.named_scope(tags.name(own)):
             if kind in marks.CALLS and (spans or inside - {own}):
                 body = equation.params.get("jaxpr") or equation.params["call_jaxpr"]
-                results: Sequence[Any] = _inline(body, inputs, meshes)
+                results: Sequence[Tensor] = _inline(body, inputs, meshes)
             elif kind == "cond" and (spans or inside - {own}):
                 # Every branch runs, and each result is chosen where it lies.
                 index, *operands = inputs
@@ -120,20 +121,20 @@ def _inline(graph: Any, arguments: Sequence[Any], meshes: dict[int, Mesh]) -> li
     return list(map(read, jaxpr.outvars))
 
 
-def _chosen(index: Any, cases: Sequence[Any]) -> Any:
+def _chosen(index: Tensor, cases: Sequence[Tensor]) -> Tensor:
     same = all(case is cases[0] for case in cases)
     return cases[0] if same else jax.lax.select_n(jnp.int32(index), *cases)
 
 
-def _variables(equation: Any) -> list[Any]:
+def _variables(equation: JaxprEqn) -> list[Var]:
     return [v for v in equation.invars if not isinstance(v, Literal)]
 
 
-def _tag(equation: Any) -> Devices | None:
+def _tag(equation: JaxprEqn) -> Devices | None:
     return tags.read(str(equation.source_info.name_stack))
 
 
-def _tags(jaxpr: Any) -> Iterator[Devices]:
+def _tags(jaxpr: Jaxpr) -> Iterator[Devices]:
     for equation in jaxpr.eqns:
         if (tag := _tag(equation)) is not None:
             yield tag
@@ -141,7 +142,7 @@ def _tags(jaxpr: Any) -> Iterator[Devices]:
             yield from _tags(body)
 
 
-def _is_array(aval: Any) -> bool:
+def _is_array(aval: jax.core.AbstractValue) -> bool:
     """Not a random key, nor the gradient of an integer."""
     dtype = getattr(aval, "dtype", None)
     return isinstance(dtype, np.dtype) and dtype != jax.dtypes.float0

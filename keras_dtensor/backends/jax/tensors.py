@@ -19,6 +19,7 @@ from ... import cluster
 from ...sharding import Axes, Layout, Mesh, blocks, native
 from ...sharding.blocks import Source
 from ...sharding.layout import Shape
+from ..aliases import ArrayLike, LayoutLike, MeshLike, Tensor
 from ..tensors import Move, Target
 from ..xla import _compat, arrays, hosts
 
@@ -39,14 +40,14 @@ batching.primitive_batchers[_linear] = lambda xs, dimensions, moves: (xs[0], dim
 mlir.register_lowering(_linear, lambda _, x, moves: [x])
 
 
-def target(layout: Layout, given: Any = None) -> Target:
+def target(layout: Layout, given: LayoutLike = None) -> Target:
     ours = arrays.sharding(layout.mesh, layout.axes)
     _meshes[ours.mesh] = layout.mesh
     is_own = isinstance(given, NamedSharding)
     return Target(layout, given.update(spec=ours.spec) if is_own else ours)
 
 
-def where(value: Any) -> Target | None:
+def where(value: ArrayLike) -> Target | None:
     if not isinstance(value, jax.Array) or not isinstance(value.sharding, NamedSharding):
         return None
     sharding = value.sharding
@@ -58,7 +59,7 @@ def same_devices(a: Mesh, b: Mesh) -> bool:
     return arrays.jax_mesh(a) == arrays.jax_mesh(b)
 
 
-def concrete(value: Any) -> Any:
+def concrete(value: ArrayLike) -> Tensor:
     # Only a function that is being compiled turns an op without inputs into a tracer.
     if _compat.is_tracing() and isinstance(jax.lax.iota("int32", 1), jax.core.Tracer):
         return None
@@ -95,7 +96,7 @@ def _in_turn(program: Callable[[], jax.Array]) -> jax.Array:
     return jax.block_until_ready(program()) if cluster.job else program()
 
 
-def constrained(tensor: Any, mesh: Mesh, axes: Axes, given: Any) -> Any:
+def constrained(tensor: Tensor, mesh: Mesh, axes: Axes, given: LayoutLike) -> Tensor:
     sharding = arrays.sharding(mesh, axes)
     _meshes[sharding.mesh] = mesh
     if isinstance(given, NamedSharding):
@@ -105,7 +106,7 @@ def constrained(tensor: Any, mesh: Mesh, axes: Axes, given: Any) -> Any:
     return jax.lax.with_sharding_constraint(tensor, sharding)
 
 
-def linear(forward: Move, backward: Move, tensor: Any) -> Any:
+def linear(forward: Move, backward: Move, tensor: Tensor) -> Tensor:
     if not isinstance(tensor, jax.core.Tracer):
         return forward(tensor)
     return _linear.bind(tensor, moves=(forward, backward))
@@ -118,7 +119,7 @@ def components(tensor: jax.Array) -> list[jax.Array]:
     return [held[device] for device in tensor.sharding.mesh.devices.flat if device in held]
 
 
-def generated(make: Callable[[], Any], target: Callable[[Shape], Target]) -> jax.Array | None:
+def generated(make: Callable[[], Tensor], target: Callable[[Shape], Target]) -> jax.Array | None:
     try:
         with keras.StatelessScope() as scope:
             graph, result = jax.make_jaxpr(make, return_shape=True)()
@@ -135,7 +136,7 @@ def generated(make: Callable[[], Any], target: Callable[[Shape], Target]) -> jax
     return _in_turn(lowered.compile())
 
 
-def on_mesh(mesh: Mesh | None, given: Any = None) -> AbstractContextManager[Any]:
+def on_mesh(mesh: Mesh | None, given: MeshLike = None) -> AbstractContextManager[object]:
     if _compat.is_tracing():  # a compiled function runs on the mesh that it was called under
         return contextlib.nullcontext()
     if mesh is None or isinstance(given, jax.sharding.Mesh):

@@ -47,7 +47,7 @@ class NoStore:
     def __init__(self, *_: Any) -> None:
         pass
 
-    def fill(self, source: Any) -> None:
+    def fill(self, source: Source) -> None:
         pass
 
 

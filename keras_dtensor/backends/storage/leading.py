@@ -5,7 +5,7 @@ from __future__ import annotations
 import builtins
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Protocol, TypeVar
 
 import numpy as np
 
@@ -14,6 +14,8 @@ from ...cluster import ClusterError
 from ...sharding import blocks
 from ...sharding.layout import Shape
 from .transfer import Scattered
+
+T = TypeVar("T")
 
 # Raised again in the other processes, so that one `except` clause serves them all.
 _SHARED_ERRORS = (OSError, ValueError, TypeError, LookupError, ImportError)
@@ -39,12 +41,13 @@ def is_leading() -> bool:
     return _lead.label is not None
 
 
-def in_process_0(label: str, cells: Sequence[Readable], work: Callable[[], Any]) -> Any:
+def in_process_0(label: str, cells: Sequence[Readable], work: Callable[[], T]) -> T | None:
     """Run `work`, which may read `cells`. Every process calls this and returns when it is done."""
     if cluster.size() == 1 or is_leading():
         return work()
     if cluster.rank():
-        return _serve(label, cells)
+        _serve(label, cells)
+        return None
     cluster.exchange(label)
     _lead.label, _lead.cells = label, cells
     try:

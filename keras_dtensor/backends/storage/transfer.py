@@ -13,6 +13,7 @@ from ... import cluster
 from ...sharding import Layout, blocks
 from ...sharding.blocks import Shard, Source
 from ...sharding.layout import Index, Shape
+from ..aliases import DTypeLike
 
 # What all processes together send in one round.
 ROUND_BYTES = 2**26
@@ -44,7 +45,7 @@ class Scattered:
     def __call__(self, index: Index) -> np.ndarray:
         return self.delivered([[index]] * cluster.size())(index)
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self(blocks.whole(self.shape)), dtype)
 
     def is_here(self) -> bool:
@@ -142,7 +143,10 @@ def supply(shape: Shape, layout: Layout, source: Source, owners: Sequence[int]) 
 
 
 def owned(
-    shape: Shape, layout: Layout, local: Mapping[int, Callable[[], Any]], owners: Sequence[int]
+    shape: Shape,
+    layout: Layout,
+    local: Mapping[int, Callable[[], np.ndarray]],
+    owners: Sequence[int],
 ) -> list[Shard]:
     """Every device's shard of an array that the whole job knows of, given the local fetches."""
     return [

@@ -9,6 +9,7 @@ from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 from tensorflow.experimental import dtensor
@@ -18,6 +19,7 @@ from ... import cluster
 from ...sharding import Layout, Mesh, blocks
 from ...sharding.blocks import Source
 from .. import has_jax
+from ..aliases import ArrayLike, Tensor, Tree
 from ..execution import Executor, compile_whole
 from ..passes.graph import Graph
 from ..protocols import Batch, Program, PureStep, Spec, StepFunction
@@ -73,7 +75,9 @@ class Adapter:
     def owners(self, mesh: Mesh) -> list[int]:
         return arrays.owners(mesh)
 
-    def new_cell(self, variable: Any, spec: Spec, layout: Layout, source: Source) -> Cell:
+    def new_cell(
+        self, variable: keras.Variable, spec: Spec, layout: Layout, source: Source
+    ) -> Cell:
         identity = _identity(variable)
         if cluster.rank() not in arrays.owners(layout.mesh):
             return Cell(spec, layout, RemoteStore, source, identity)
@@ -83,7 +87,7 @@ class Adapter:
 
         return Cell(spec, layout, XlaStore, source, identity)
 
-    def empty_cell(self, variable: Any, spec: Spec, layout: Layout) -> Cell:
+    def empty_cell(self, variable: keras.Variable, spec: Spec, layout: Layout) -> Cell:
         return Cell.empty(spec, layout, _identity(variable))
 
     def native(self, cell: Cell) -> Any:
@@ -95,7 +99,7 @@ class Adapter:
         variable.cell = weakref.ref(cell)
         return variable
 
-    def operand(self, cell: Cell) -> Any:
+    def operand(self, cell: Cell) -> Tensor:
         if tf.executing_eagerly():
             value = tf.convert_to_tensor(cell.numpy())
         elif keras_compat.in_symbolic_scope():  # Keras only wants shapes
@@ -116,7 +120,7 @@ class Adapter:
         watched = trainable or identity.trainable
         return identity.give(tf.Variable(cell.numpy(), name=identity.name, trainable=watched))
 
-    def source(self, value: Any, dtype: np.dtype) -> Source | None:
+    def source(self, value: ArrayLike, dtype: np.dtype) -> Source | None:
         if not tf.is_tensor(value):
             return None
         value = tf.convert_to_tensor(value)
@@ -127,7 +131,7 @@ class Adapter:
     def input_dtype(self, dtype: np.dtype) -> np.dtype:
         return np.dtype(object) if dtype.kind in "SU" else dtype
 
-    def is_traced(self, values: Sequence[Any]) -> bool:
+    def is_traced(self, values: Sequence[Tensor]) -> bool:
         return not tf.executing_eagerly() or _compat.is_recording()
 
     def is_tracing(self) -> bool:
@@ -136,12 +140,12 @@ class Adapter:
     def trace_settings(self) -> Hashable:
         return tf.config.experimental.tensor_float_32_execution_enabled()
 
-    def eagerly(self) -> AbstractContextManager[Any]:
+    def eagerly(self) -> AbstractContextManager[object]:
         return tf.init_scope()
 
     tap = staticmethod(tracer.tap)
 
-    def step(self, model: Any, kind: str, data: Any) -> Any:
+    def step(self, model: keras.Model, kind: str, data: Tree) -> Tree:
         return getattr(model, f"{kind}_step")(data)
 
     def compile(
@@ -175,7 +179,7 @@ def _compile(engine: str, step: PureStep, batch: Batch) -> Program:
     return stages.compile_step(executor, engine, step, batch)
 
 
-def _identity(variable: Any) -> Identity:
+def _identity(variable: keras.Variable) -> Identity:
     if "cell" in vars(variable):
         return variable.cell.identity
     if (plain := keras_compat.plain_value(variable)) is not None:

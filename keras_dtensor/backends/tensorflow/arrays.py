@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -16,6 +15,7 @@ from ...sharding import Layout, Mesh, blocks
 from ...sharding.blocks import Shard, Source
 from ...sharding.layout import Shape, names_in
 from ...sharding.sites import Site
+from ..aliases import DTypeLike
 from ..storage import transfer
 from . import _compat, hosts
 
@@ -117,11 +117,13 @@ def native_layout(layout: Layout) -> tuple[dtensor.Layout, list[int]]:
     return dtensor.Layout(specs, native), list(local)
 
 
-def from_shards(shape: Shape, layout: Layout, source: Source) -> Any:
+def from_shards(shape: Shape, layout: Layout, source: Source) -> tf.Tensor:
     return packed(cut(shape, layout, source), layout)
 
 
-def cut(shape: Shape, layout: Layout, source: Source, dtype: Any = None) -> dict[int, tf.Tensor]:
+def cut(
+    shape: Shape, layout: Layout, source: Source, dtype: DTypeLike = None
+) -> dict[int, tf.Tensor]:
     """The component for each local position in the mesh."""
     components = {}
     for block, positions in transfer.cut(shape, layout, source, owners(layout.mesh)):
@@ -140,12 +142,12 @@ def cut(shape: Shape, layout: Layout, source: Source, dtype: Any = None) -> dict
     return components
 
 
-def packed(components: dict[int, tf.Tensor], layout: Layout) -> Any:
+def packed(components: dict[int, tf.Tensor], layout: Layout) -> tf.Tensor:
     native, order = native_layout(layout)
     return dtensor.pack([components[position] for position in order], native)
 
 
-def source(array: Any, dtype: np.dtype) -> tuple[Shape, Source]:
+def source(array: tf.Tensor, dtype: np.dtype) -> tuple[Shape, Source]:
     """The shape and the blocks of any DTensor, ours or not."""
     native = dtensor.fetch_layout(array)
     mesh = Mesh(dict(zip(native.mesh.dim_names, native.mesh.shape(), strict=True)))
@@ -179,7 +181,7 @@ def view(tensor: tf.Tensor) -> np.ndarray:
     return np.asarray(tensor if tensor.shape.rank else tensor.numpy())
 
 
-def to_numpy(array: Any) -> np.ndarray:
+def to_numpy(array: tf.Tensor) -> np.ndarray:
     if not dtensor.is_dtensor(array):
         return np.array(array.numpy())
     shape, read = source(array, array.dtype.as_numpy_dtype)

@@ -11,7 +11,9 @@ import numpy as np
 import tensorflow as tf
 
 from ...sharding import Axes, EngineError, Mesh
+from ...sharding.sites import Devices
 from .. import chain
+from ..aliases import Function, Tensor
 from ..execution import Executor
 from ..passes import tags
 from ..passes.ops import Op
@@ -33,7 +35,9 @@ class _Flattening(Functionalizer):
     def constrain(self, tensor: tf.Tensor, axes: Axes) -> tf.Tensor:
         return _compat.mark(tensor, json.dumps(axes))
 
-    def _apply(self, op: tf.Operation, inputs: list[Any], wanted: list[bool]) -> Sequence[Any]:
+    def _apply(
+        self, op: tf.Operation, inputs: list[Tensor], wanted: list[bool]
+    ) -> Sequence[Tensor]:
         own = tags.read(op.name)
         if op.type in graphs.LOOPS and (inside := self._inside(op)):
             if len(inside) > 1:
@@ -44,13 +48,18 @@ class _Flattening(Functionalizer):
         with tf.compat.v1.get_default_graph().name_scope(f"{tags.name(own)}/"):
             return super()._apply(op, inputs, wanted)
 
-    def _inside(self, op: tf.Operation) -> set[Any]:
+    def _inside(self, op: tf.Operation) -> set[Devices | None]:
         ops = (inner for graph in self._graphs.called(op) for inner in self._graphs.all_ops(graph))
         return {tags.read(inner.name) for inner in ops} - {None}
 
     def _either(
-        self, op: tf.Operation, inputs: Sequence[Any], taken: Any, this: Any, other: Any
-    ) -> list[Any]:
+        self,
+        op: tf.Operation,
+        inputs: Sequence[Tensor],
+        taken: Tensor,
+        this: Function,
+        other: Function,
+    ) -> list[Tensor]:
         """If the branches hold several stages' work, both run and each result is chosen."""
         own = tags.read(op.name)
         used = {self._meshes.get(x.key) for x in inputs if isinstance(x, Handle)} - {None}

@@ -13,6 +13,7 @@ from tensorflow.experimental import dtensor
 from ...sharding import Layout, blocks
 from ...sharding.blocks import Shard, Source
 from ...sharding.layout import Shape, names_in
+from ..aliases import ArrayLike
 from ..protocols import Spec
 from ..storage import transfer
 from ..storage.cell import Cell
@@ -42,7 +43,7 @@ class MeshVariable(dtensor.DVariable):
     cell: weakref.ref[Cell] | None = None
 
     @property
-    def handle(self) -> Any:
+    def handle(self) -> tf.Tensor:
         """Every use begins here, so a value that is lent out comes back first."""
         cell = None if self.cell is None else self.cell()
         if cell is not None:
@@ -52,16 +53,16 @@ class MeshVariable(dtensor.DVariable):
     def numpy(self) -> np.ndarray:
         return to_numpy(self.read_value())
 
-    def assign(self, value: Any, *args: Any, **kwargs: Any) -> Any:
+    def assign(self, value: ArrayLike, *args: Any, **kwargs: Any) -> Any:
         return super().assign(self._on_mesh(value), *args, **kwargs)
 
-    def assign_add(self, delta: Any, *args: Any, **kwargs: Any) -> Any:
+    def assign_add(self, delta: ArrayLike, *args: Any, **kwargs: Any) -> Any:
         return super().assign_add(self._on_mesh(delta), *args, **kwargs)
 
-    def assign_sub(self, delta: Any, *args: Any, **kwargs: Any) -> Any:
+    def assign_sub(self, delta: ArrayLike, *args: Any, **kwargs: Any) -> Any:
         return super().assign_sub(self._on_mesh(delta), *args, **kwargs)
 
-    def _on_mesh(self, value: Any) -> Any:
+    def _on_mesh(self, value: ArrayLike) -> tf.Tensor:
         if not tf.executing_eagerly():
             return value
         with off_mesh():
@@ -88,9 +89,9 @@ class VisibleStore:
         # `unfolded` is the layout of the variable itself, and `layout` that of the value.
         self.layout = self.unfolded = blocks.even_layout(spec.shape, layout)
         self.variable: Any = None
-        self._handles: list[Any] = []
+        self._handles: list[tf.Tensor] = []
 
-    def _pack(self, source: Source) -> Any:
+    def _pack(self, source: Source) -> tf.Tensor:
         return packed(self._cut(source), self.layout)
 
     def _cut(self, source: Source) -> dict[int, tf.Tensor]:
@@ -109,7 +110,7 @@ class VisibleStore:
                 return
             self.adopt(value)
 
-    def adopt(self, value: Any) -> None:
+    def adopt(self, value: ArrayLike) -> None:
         # Device by device, because DTensor compiles even an assignment.
         for handle, component in zip(self._idle_handles(), dtensor.unpack(value), strict=True):
             tf.raw_ops.AssignVariableOp(resource=handle, value=component)
@@ -146,7 +147,7 @@ class VisibleStore:
                 # After a scatter, TensorFlow would copy the shard for every read.
                 tf.raw_ops.DisableCopyOnRead(resource=handle)
 
-    def _idle_handles(self) -> list[Any]:
+    def _idle_handles(self) -> list[tf.Tensor]:
         """Ops on one device's handle would overtake those that DTensor still has queued."""
         _compat.wait()
         return self._handles
@@ -177,7 +178,7 @@ class WorkingStore(VisibleStore):
             shard += [*[1] * (len(names) - 1), size]
         self.layout, self.unfolded, self._shard = layout, Layout(axes, layout.mesh), tuple(shard)
 
-    def _pack(self, source: Source) -> Any:
+    def _pack(self, source: Source) -> tf.Tensor:
         components = self._cut(source)
         with tf.device("CPU:0"):
             parts = {at: tf.reshape(component, self._shard) for at, component in components.items()}

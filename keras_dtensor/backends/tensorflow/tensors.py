@@ -14,6 +14,7 @@ from tensorflow.experimental import dtensor
 from ...sharding import Axes, Layout, LayoutError, Mesh, blocks, native
 from ...sharding.blocks import Source
 from ...sharding.layout import Shape
+from ..aliases import ArrayLike, LayoutLike, MeshLike, Tensor
 from ..protocols import FREE
 from ..tensors import Move, Target
 from . import _compat, arrays, eager_guards
@@ -23,7 +24,7 @@ _DRAW = re.compile("Random|TruncatedNormal")
 guarded, wait = eager_guards.guarded, _compat.wait
 
 
-def target(layout: Layout, given: Any = None) -> Target:
+def target(layout: Layout, given: LayoutLike = None) -> Target:
     ours = arrays.native_layout(layout)[0]
     if isinstance(given, dtensor.Layout):
         ours = dtensor.Layout(ours.sharding_specs, given.mesh)
@@ -31,7 +32,7 @@ def target(layout: Layout, given: Any = None) -> Target:
     return Target(layout, ours)
 
 
-def where(value: Any) -> Target | None:
+def where(value: ArrayLike) -> Target | None:
     if not eager_guards.is_on_mesh(value):
         return None
     theirs = dtensor.fetch_layout(value)
@@ -47,16 +48,16 @@ def same_devices(a: Mesh, b: Mesh) -> bool:
     return arrays.native_mesh(a) == arrays.native_mesh(b) and arrays.owners(a) == arrays.owners(b)
 
 
-def concrete(value: Any) -> Any:
+def concrete(value: ArrayLike) -> Tensor:
     return value if tf.executing_eagerly() else None
 
 
-def placed(shape: Shape, source: Source, target: Target) -> Any:
+def placed(shape: Shape, source: Source, target: Target) -> Tensor:
     parts, order = arrays.cut(shape, target.layout, source), arrays.native_layout(target.layout)[1]
     return dtensor.pack([parts[position] for position in order], target.native)
 
 
-def resharded(tensor: Any, target: Target) -> Any:
+def resharded(tensor: Tensor, target: Target) -> Tensor | None:
     mesh = target.native.mesh
     if dtensor.fetch_layout(tensor).mesh != mesh or tensor.dtype == tf.string:
         return None
@@ -72,7 +73,7 @@ def resharded(tensor: Any, target: Target) -> Any:
     return dtensor.pack(dtensor.unpack(result), target.native) if is_alike else None
 
 
-def constrained(tensor: Any, mesh: Mesh, axes: Axes, given: Any) -> Any:
+def constrained(tensor: Tensor, mesh: Mesh, axes: Axes, given: LayoutLike) -> Tensor:
     layout = Layout([None if axis == FREE else axis for axis in axes], mesh)
     if any(n and n % parts for n, parts in zip(tensor.shape, layout.parts, strict=True)):
         raise LayoutError(
@@ -99,7 +100,7 @@ def _is_drawn(tensor: tf.Tensor) -> bool:
     return any(_DRAW.search(op.type) for op in seen)
 
 
-def linear(forward: Move, backward: Move, tensor: Any) -> Any:
+def linear(forward: Move, backward: Move, tensor: Tensor) -> Tensor:
     tensor = tf.convert_to_tensor(tensor)
     if not _compat.is_recording() or not (tensor.dtype.is_floating or tensor.dtype.is_complex):
         return forward(tensor)
@@ -111,7 +112,7 @@ def linear(forward: Move, backward: Move, tensor: Any) -> Any:
     return moved(tensor)
 
 
-def components(tensor: Any) -> list[tf.Tensor]:
+def components(tensor: Tensor) -> list[tf.Tensor]:
     at = where(tensor)
     assert at is not None
     parts = dtensor.unpack(tf.convert_to_tensor(tensor))
@@ -119,7 +120,7 @@ def components(tensor: Any) -> list[tf.Tensor]:
     return [parts[index] for index in np.argsort(order)]
 
 
-def generated(make: Callable[[], Any], target: Callable[[Shape], Target]) -> Any:
+def generated(make: Callable[[], Tensor], target: Callable[[Shape], Target]) -> Tensor | None:
     """Constants only: DTensor's random values would depend on the mesh."""
     if _compat.is_recording():
         return None
@@ -139,7 +140,7 @@ def generated(make: Callable[[], Any], target: Callable[[Shape], Target]) -> Any
     return placed(shape, blocks.from_array(np.broadcast_to(value, shape), dtype), target(shape))
 
 
-def on_mesh(mesh: Mesh | None, given: Any = None) -> contextlib.AbstractContextManager[Any]:
+def on_mesh(mesh: Mesh | None, given: MeshLike = None) -> contextlib.AbstractContextManager[object]:
     if mesh is None:
         return tf.device(None)
     is_own = isinstance(given, dtensor.Mesh)

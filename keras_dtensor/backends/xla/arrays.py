@@ -20,6 +20,7 @@ from ...sharding.blocks import Shard, Source
 from ...sharding.layout import Shape
 from ...sharding.mesh import Device, usual_batch_axis
 from ...sharding.sites import Site
+from ..aliases import DTypeLike
 from ..protocols import FREE, Spec
 from ..storage import transfer
 from . import _compat, debugging, fences, hosts, threads
@@ -60,7 +61,7 @@ def start(platform: str | None, cpus: int | None, coordinator: Address | None) -
     sharding.cache_clear()
 
 
-def devices() -> list[Any]:
+def devices() -> list[jax.Device]:
     return jax.devices(_platform)
 
 
@@ -80,7 +81,7 @@ def jax_mesh(mesh: Mesh) -> jax.sharding.Mesh:
     return jax.sharding.Mesh(np.reshape(chosen, mesh.sizes), mesh.axis_names)
 
 
-def _by_topology(mesh: Mesh, chosen: list[Any]) -> np.ndarray:
+def _by_topology(mesh: Mesh, chosen: list[jax.Device]) -> np.ndarray:
     slices = len({getattr(device, "slice_index", 0) for device in chosen})
     if slices == 1:
         return mesh_utils.create_device_mesh(mesh.sizes, chosen, allow_split_physical_axes=True)
@@ -108,7 +109,7 @@ def sharding(mesh: Mesh, axes: Axes) -> NamedSharding:
     return NamedSharding(jax_mesh(mesh), PartitionSpec(*spec))
 
 
-def from_shards(shape: Shape, layout: Layout, source: Source, dtype: Any = None) -> jax.Array:
+def from_shards(shape: Shape, layout: Layout, source: Source, dtype: DTypeLike = None) -> jax.Array:
     """`dtype` is for a process that has no device of the mesh, and so sees no block."""
     targets = list(jax_mesh(layout.mesh).devices.flat)
     padded, placed = blocks.padded_shape(shape, layout), sharding(layout.mesh, layout.axes)
@@ -151,7 +152,7 @@ def fetchers(array: jax.Array, mesh: Mesh) -> dict[int, Callable[[], np.ndarray]
     return {n: functools.partial(_to_host, held[device]) for n, device in places if device in held}
 
 
-def _in_one_order(shards: list[Any]) -> list[Any]:
+def _in_one_order(shards: list[jax.Shard]) -> list[jax.Shard]:
     return sorted(shards, key=lambda shard: shard.device.id)
 
 
@@ -168,7 +169,7 @@ class _Lease:
 class XlaStore:
     """A cell's value as a padded `jax.Array`. Programs swap `array` at each step."""
 
-    def __init__(self, spec: Spec, layout: Layout, identity: Any) -> None:
+    def __init__(self, spec: Spec, layout: Layout, identity: object) -> None:
         (self._shape, self._dtype), self._layout = spec, layout
         self.array: Any = None
         # Alive while a snapshot reads `array`.

@@ -9,15 +9,16 @@ import contextlib
 import functools
 import os
 import traceback
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import keras
-from jax.extend.core import Literal
+from jax.extend.core import JaxprEqn, Literal
 
 from ... import cluster
+from ..aliases import ArrayLike, Function, Tree
 from ..results import UNCHANGED
 
 ON_ONE_DEVICE = "debug on one device after kd.distribute(model, None)"
@@ -51,11 +52,11 @@ def require_jit() -> None:
 
 
 def run(
-    compiled: Callable[..., Any],
-    function: Callable[..., Any],
-    arguments: Sequence[Any],
+    compiled: Function,
+    function: Function,
+    arguments: Sequence[Tree],
     donated: Collection[int],
-) -> Any:
+) -> Tree:
     """Call what was compiled from `function`. If results are checked, nothing is donated."""
     require_jit()
     if not (kinds := forbidden()):
@@ -72,22 +73,22 @@ def run(
     return results
 
 
-def _holds(kind: str, values: Any) -> bool:
+def _holds(kind: str, values: Tree) -> bool:
     floats = [x for x in jax.tree.leaves(values) if _is_float(x)]
     return bool(floats) and bool(_any(kind, jax.block_until_ready(floats)))
 
 
-def _is_float(value: Any) -> bool:
+def _is_float(value: ArrayLike) -> bool:
     dtype = value.dtype if hasattr(value, "dtype") else jnp.result_type(value)
     return jnp.issubdtype(dtype, jnp.inexact)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _any(kind: str, arrays: list[Any]) -> Any:
+def _any(kind: str, arrays: list[jax.Array]) -> Any:
     return jnp.stack([_TESTS[kind](x).any() for x in arrays]).any()
 
 
-def _origin(kind: str, function: Callable[..., Any], arguments: Sequence[Any]) -> str:
+def _origin(kind: str, function: Function, arguments: Sequence[Tree]) -> str:
     """Run the step op by op, as far as the first that makes such a value out of sound ones."""
     if _holds(kind, arguments):
         return "a step's batch or state, before it ran"
@@ -112,7 +113,7 @@ def _origin(kind: str, function: Callable[..., Any], arguments: Sequence[Any]) -
     return unknown
 
 
-def _describe(equation: Any) -> str:
+def _describe(equation: JaxprEqn) -> str:
     name, trace = equation.params.get("name") or equation.primitive.name, equation.source_info
     frames = traceback.extract_tb(trace.traceback.as_python_traceback()) if trace.traceback else []
     own = [f for f in frames if not f.filename.startswith(_LIBRARIES)]

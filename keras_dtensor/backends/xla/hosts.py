@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
 
 import jax
 import numpy as np
@@ -11,6 +10,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from ... import cluster
 from ...cluster.environment import Address, Found
+from ..aliases import Function
 from . import _compat
 
 # On TPUs, JAX numbers processes by their place in the pod, whatever it was told.
@@ -22,14 +22,14 @@ class Turn:
 
     def __init__(self) -> None:
         self._chain: object = None
-        self._unfinished: Any = None
+        self._unfinished: jax.Array | None = None
 
     def take(self, chain: object) -> None:
         """Wait for the last program, unless this one follows it in `chain`, taking its state."""
         if self._unfinished is not None and (chain is None or chain is not self._chain):
             jax.block_until_ready(self._unfinished)
 
-    def started(self, chain: object, result: Any) -> None:
+    def started(self, chain: object, result: jax.Array) -> None:
         if cluster.job:
             self._chain, self._unfinished = chain, result
 
@@ -80,7 +80,7 @@ def learn_ranks(platform: str) -> None:
     _ranks.update({index: rank for rank, index in enumerate(indices)})
 
 
-def owner(device: Any) -> int:
+def owner(device: jax.Device) -> int:
     return _ranks[device.process_index]
 
 
@@ -93,7 +93,7 @@ def all_gather(platform: str | None, part: np.ndarray) -> np.ndarray:
 
 
 @functools.cache
-def _gatherer(platform: str | None) -> tuple[NamedSharding, Any]:
+def _gatherer(platform: str | None) -> tuple[NamedSharding, Function]:
     one_each = {owner(device): device for device in reversed(jax.devices(platform))}
     mesh = jax.sharding.Mesh([one_each[rank] for rank in range(cluster.size())], ("processes",))
     gather = jax.jit(lambda rows: rows, out_shardings=NamedSharding(mesh, PartitionSpec()))
