@@ -24,7 +24,10 @@ def name_of(step: int) -> str:
 
 
 class Directory:
-    """`manifests` are by folder name, oldest first. `damaged` has the unreadable ones' faults."""
+    """A run's checkpoints in one folder.
+
+    `manifests` are by folder name, oldest first. `damaged` has the unreadable ones' faults.
+    """
 
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
@@ -52,7 +55,10 @@ class Directory:
         return next((n for n in self.latest_run() if not self.manifests[n].non_finite), None)
 
     def best(self) -> str | None:
-        """Among the newest run's scores of its latest kind. The earliest wins a tie."""
+        """The best-scoring checkpoint, by the newest run's latest kind of score.
+
+        The earliest wins a tie.
+        """
         listed = {name: self.manifests[name] for name in reversed(self.latest_run())}
         scores = {name: m.score for name, m in listed.items() if m.score and not m.non_finite}
         if not scores:

@@ -43,7 +43,7 @@ def record(findings: Findings, key: str, values: np.ndarray) -> None:
 
 
 def watched(findings: Findings, key: str, shape: Shape, shard: Shard) -> Shard:
-    """A shard that is looked at when it is fetched anyway, off the training thread."""
+    """`shard`, which also records its non-finite values when it is fetched to be written."""
 
     def fetch() -> np.ndarray:
         block = shard.fetch()
@@ -69,9 +69,10 @@ def describe(saved: Manifest) -> str:
 
 
 class Baseline:
-    """What a model's weights hold before training is there on purpose, such as a mask's -inf.
+    """The non-finite values that a model may hold without having diverged.
 
-    So is any -inf in a weight that is not trained. A NaN in one that is trained never is.
+    What a model's weights hold before training is there on purpose, such as a mask's -inf. So is
+    any -inf in a weight that is not trained. A NaN in one that is trained never is.
     """
 
     def __init__(self, model: keras.Layer) -> None:
@@ -94,7 +95,7 @@ class Baseline:
         return self
 
     def allowed(self) -> dict[str, set[str]]:
-        """By key, for the variables that the model has now."""
+        """By key, the non-finite values that each of the model's present variables may hold."""
         entries, allowed = walk(self._model).entries, {}
         for entry in entries:
             if entry.role == "weight":

@@ -36,7 +36,10 @@ def weights(reader: Reader) -> list[Variable]:
 
 
 def export(reader: Reader, path: pathlib.Path, advance: Callable[[int], object]) -> None:
-    """The safetensors library would need every tensor in memory at once."""
+    """Write a checkpoint's weights to `path`, without the safetensors library.
+
+    The safetensors library would need every tensor in memory at once.
+    """
     # The widest types first keep every tensor aligned.
     variables = sorted(weights(reader), key=lambda v: -manifest.dtype(v.dtype).itemsize)
     counts = collections.Counter(variable.path for variable in variables)

@@ -80,7 +80,10 @@ class _Rehearsal(keras.StatelessScope):
 
 
 def rehearse_h5(model: keras.Model, path: str, strict: bool) -> list[str]:
-    """What `load_weights` would leave out. On its own, it fails with the model half loaded."""
+    """Read a `.weights.h5` file without assigning, and describe the weights that don't fit.
+
+    `load_weights` on its own would fail with the model half loaded.
+    """
     with _Rehearsal() as rehearsal:
         model.load_weights(path, skip_mismatch=not strict)
     left = [weight for weight in model.weights if id(weight) not in rehearsal.assigned]

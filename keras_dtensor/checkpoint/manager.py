@@ -21,7 +21,10 @@ _AFRESH = "Start again with resume=False, or in another directory."
 
 
 class Manager:
-    """Only process 0 changes the directory, and only its view of it is kept up to date."""
+    """Saves, restores and deletes the checkpoints in a callback's directory.
+
+    Only process 0 changes the directory, and only its view of it is kept up to date.
+    """
 
     def __init__(self, folder: Folder, rounds: bool, keeps_rest: bool, count: int | None) -> None:
         self._rounds, self._keeps_rest, self._count = rounds, keeps_rest, count
@@ -92,7 +95,7 @@ class Manager:
         return f"{folder} has {divergence.describe(saved)}."
 
     def begin(self, model: keras.Model) -> None:
-        """Training is about to start, from the model as it is now."""
+        """Prepare for training that starts from the model as it is now."""
         self._baseline = divergence.Baseline(model).measured()
 
     def continue_from(self, name: str) -> Manifest:
@@ -104,7 +107,7 @@ class Manager:
         return manifests[name]
 
     def extra(self, name: str) -> dict[str, np.ndarray]:
-        """The callbacks' arrays alone."""
+        """Read the callbacks' arrays from a checkpoint, and nothing else."""
         reader = Reader(self.directory.checkpoint(name))
         arrays = (v for v in reader.manifest.variables if v.role == "callback")
         return in_every_process(
@@ -125,7 +128,7 @@ class Manager:
         fit: dict[str, Json],
         extra: dict[str, np.ndarray],
     ) -> None:
-        """Returns once there is a snapshot. There is never more than one."""
+        """Wait for the previous save, take a snapshot, and write it in the background."""
         self.wait()
         token = writing.new_token(f"saving step {step}")
         taken = snapshot.take(
@@ -173,7 +176,10 @@ class Manager:
                 self.best = self._best_before
 
     def close(self, cause: BaseException | None = None) -> None:
-        """A failed save does not take the place of `cause`, the error that ends the run."""
+        """Finish the save under way, and stop the thread.
+
+        A failed save does not take the place of `cause`, the error that ends the run.
+        """
         try:
             self.wait()
         except Exception as error:

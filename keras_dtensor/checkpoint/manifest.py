@@ -60,7 +60,10 @@ class Piece:
 
 @dataclass
 class Variable:
-    """It has an `array` of its own, or `pieces`. `weight` is the key of a slot's weight."""
+    """One saved variable.
+
+    It has an `array` of its own, or `pieces`. `weight` is the key of a slot's weight.
+    """
 
     key: str
     path: str
@@ -81,7 +84,10 @@ class Variable:
 
 @dataclass
 class Optimizer:
-    """`weights` has the keys of those that it was built for, or None if it was not built."""
+    """One saved optimizer.
+
+    `weights` has the keys of those that it was built for, or None if it was not built.
+    """
 
     kind: str
     weights: list[str] | None
@@ -96,8 +102,9 @@ class Score:
 
 @dataclass
 class Manifest:
-    """`sequence` orders a directory's checkpoints, and `run` tells a fresh start from a resume.
+    """The contents of `manifest.json`.
 
+    `sequence` orders a directory's checkpoints, and `run` tells a fresh start from a resume.
     `layers` has each one's name and attribute by key, and `non_finite` the keys of the variables
     that have diverged. Either is None if the writer did not record it.
     """

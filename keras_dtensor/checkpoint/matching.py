@@ -42,7 +42,7 @@ class Match:
 
 
 def before_building(model: keras.Layer, saved: Manifest, weights_only: bool) -> Match:
-    """What can be told while the optimizers may still lack their slots."""
+    """Match the weights and seeds, and compare the optimizers' kinds. This needs no slots."""
     structure = walk(model)
     roles = ("weight",) if weights_only else ("weight", "seed")
     places = Places(structure, saved)
@@ -119,7 +119,10 @@ def _optimizers(saved: Manifest, places: Places) -> dict[str, manifest.Optimizer
 
 
 def _by_model_key(structure: Structure, saved: Manifest, places: Places) -> dict[str, Variable]:
-    """Slots and metrics are numbered in the order of the layers, so they move with those."""
+    """The saved variables under the model's keys.
+
+    Slots and metrics are numbered in the order of the layers, so they move with those.
+    """
     keys = {id(entry.variable): entry.key for entry in structure.entries}
     found = {v.key: places[v.key] for v in saved.variables}
     for optimizer in structure.optimizers:

@@ -69,7 +69,10 @@ class _Layer:
 def _tree(
     variables: Iterable[tuple[str, str, str, Shape]], names: Mapping[str, list[str]] | None
 ) -> _Layer:
-    """From each variable's key, path, role and shape. Without `names`, the paths give them."""
+    """Build the tree of layers from each variable's key, path, role and shape.
+
+    Without `names`, the layers' names are taken from the paths.
+    """
     root = _Layer()
     for key, path, role, shape in variables:
         chain = [root]
@@ -87,7 +90,10 @@ def _tree(
 
 
 class Places:
-    """`doubts` has a line for each layer that could be either of two, and so is given no place."""
+    """Translates the keys of a checkpoint into those of a model.
+
+    `doubts` has a line for each layer that could be either of two, and so is given no place.
+    """
 
     def __init__(self, structure: Structure, saved: Manifest) -> None:
         self.doubts: list[str] = []

@@ -40,7 +40,10 @@ def restore(
     weights_only: bool = False,
     finite: bool = False,
 ) -> list[str]:
-    """Returns what did not fit. With `finite`, a run's diverged state is a `DivergedError`."""
+    """Load `origin` into the model.
+
+    Returns what did not fit. With `finite`, a run's diverged state is a `DivergedError`.
+    """
     saved = origin.manifest
     if finite and saved.non_finite:
         raise divergence.DivergedError(saved.non_finite)
@@ -75,7 +78,7 @@ def restore(
 def _require_finite(
     model: keras.Model, match: matching.Match, values: Sequence[list[Shard]]
 ) -> None:
-    """For a checkpoint whose manifest does not say."""
+    """Raise if the values have diverged. It is for a checkpoint whose manifest does not say."""
     findings: divergence.Findings = {}
     for (_, about), shards in zip(match.pairs, values, strict=True):
         for shard in shards if about.role in divergence.ROLES else ():

@@ -42,7 +42,10 @@ class Unwritten:
 
 @dataclass
 class Snapshot:
-    """The manifest's `arrays` are filled in as these are written, and so are `findings`."""
+    """The state of a model at one step, ready to be written.
+
+    The manifest's `arrays` are filled in as these are written, and so are `findings`.
+    """
 
     manifest: Manifest
     arrays: list[Unwritten]
@@ -66,7 +69,7 @@ def take(
     extra: Mapping[str, np.ndarray] | None = None,
     allowed: Mapping[str, set[str]] | None = None,
 ) -> Snapshot:
-    """`extra` has arrays of the callbacks', which nobody changes in place."""
+    """Take a snapshot of the model, and of the callbacks' `extra` arrays, which are not copied."""
     structure = walk(model)
     if not structure.entries or not _compat.has_weights_or_needs_none(model):
         raise ValueError(f"{model.name} has no weights yet. Build it, or call it on a batch.")
@@ -107,7 +110,10 @@ def kind_of(optimizer: keras.Optimizer) -> str:
 
 
 class Taker:
-    """Every process lays the whole checkpoint out alike, and keeps only its own blocks."""
+    """Assigns variables to the arrays of a snapshot.
+
+    Every process lays the whole checkpoint out alike, and keeps only its own blocks.
+    """
 
     def __init__(self, rounds: bool, keeps_rest: bool, watches: bool = False) -> None:
         self.variables: list[manifest.Variable] = []
@@ -120,7 +126,7 @@ class Taker:
         self._packed: dict[int, list[np.ndarray]] = {}
 
     def note(self, key: str, variable: keras.Variable) -> None:
-        """Obey `enable_save_as_bf16`."""
+        """Remember to round the variable, if `enable_save_as_bf16` has asked for that."""
         if getattr(variable, "save_as_bf16", False):
             self._always_rounded.add(key)
 

@@ -115,7 +115,7 @@ class Folder:
         return self._store.write(name, data)
 
     def write(self, name: str, data: bytes) -> None:
-        """Atomically and durably."""
+        """Write a file, atomically and durably."""
         writing = self.start_write(name, data)
         try:
             writing.result()
@@ -151,7 +151,10 @@ class Folder:
 
 
 def _glob(root: str, parts: list[str]) -> list[str]:
-    """Python's own globs take a folder that they can't list for an empty one."""
+    """The paths below `root` that match, one pattern per level.
+
+    Python's own globs take a folder that they can't list for an empty one.
+    """
     names = fnmatch.filter(_names_in(root), parts[0])
     if len(parts) == 1:
         return names

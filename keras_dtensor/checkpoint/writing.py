@@ -81,7 +81,10 @@ def check_shared(folder: Folder) -> None:
 def write(
     snapshot: Snapshot, folder: Folder, token: str, earlier: Mapping[str, Array] | None = None
 ) -> None:
-    """`earlier` has arrays by digest that need not be written again; process 0's counts."""
+    """Write a snapshot's arrays, and commit them with its manifest.
+
+    `earlier` has arrays by digest that need not be written again; process 0's counts.
+    """
     data = f"data-{token}"
     arrays = snapshot.manifest.arrays = [
         Array(f"{data}/{n}", a.shape, a.dtype.name, f"{data}/{n}-rest" if a.keeps_rest else None)
@@ -143,7 +146,7 @@ def _digest(array: Unwritten) -> str:
 
 
 def _is_there(folder: Folder, old: Array, array: Unwritten) -> bool:
-    """Someone may have deleted the earlier checkpoint's folder."""
+    """Whether all files of an earlier array still exist. Someone may have deleted its folder."""
     chunk = zarr.chunk_shape(array.shape, array.shard_shape, array.dtype.itemsize)
     files = 1 + math.prod(-(-size // n) for size, n in zip(array.shape, chunk, strict=True))
     return all(len((folder / path).find("*")) == files for path in old.paths())

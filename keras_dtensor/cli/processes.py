@@ -157,5 +157,5 @@ def _signal_group(process: subprocess.Popen[bytes], number: int) -> None:
 
 
 def _die_with_parent() -> None:
-    """Covers a launcher that is itself killed."""
+    """Have the kernel kill this process if the launcher dies."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

@@ -94,14 +94,14 @@ def exchange(
 
 
 def note_error(error: BaseException) -> None:
-    """If the job ends before the processes are next in step, it names `error` as the cause."""
+    """Record `error` as the cause to name if the job ends before it is next in step."""
     if _client:
         _client.note_error(error)
 
 
 @contextlib.contextmanager
 def noting_errors() -> Iterator[None]:
-    """For work that the other processes go on with, even if the caller catches the error."""
+    """Call `note_error` on what is raised inside, even if the caller goes on to catch it."""
     try:
         yield
     except BaseException as error:

@@ -24,8 +24,9 @@ _NOTED = "_dtensor_noted"
 
 
 class Client:
-    """Making one waits for every process. `members` then has each one's `about`, and its host.
+    """This process's connection to the coordinator.
 
+    Making one waits for every process. `members` then has each one's `about`, and its host.
     `on_verdict` is called, on the client's thread, with the reason why the job can't go on.
     """
 

@@ -129,7 +129,7 @@ class DTensorCheckpoint:
         return {name: thing for name, thing in self._things() if _is_variable(thing)}
 
     def _build_optimizers(self, saved: named.Saved) -> None:
-        """An optimizer has no slots to restore until it is built."""
+        """Build the optimizers whose slots are in the checkpoint, so that those can be restored."""
         things = dict(self._things())
         models = [thing for thing in things.values() if isinstance(thing, keras.Model)]
         for name, thing in things.items():
@@ -181,7 +181,7 @@ def _things(name: str, thing: object, seen: set[int]) -> Iterator[tuple[str, Any
 
 
 def _untracked(layers: Mapping[str, keras.Layer]) -> Iterator[tuple[str, Any]]:
-    """Keras overlooks the TensorFlow variables that layers have as attributes."""
+    """The TensorFlow variables in layers' attributes, which Keras does not track."""
     for key, layer in layers.items():
         for name, value in sorted(vars(layer).items()):
             if not name.startswith("_") and isinstance(value, list | tuple | dict):

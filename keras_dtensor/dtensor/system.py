@@ -65,6 +65,6 @@ def device_name() -> str:
 
 
 def start() -> None:
-    """A DTensor program on one client need not initialise anything."""
+    """Initialise if need be, since a DTensor program on one client never does so itself."""
     if not backends.is_running():
         runtime.initialize()

@@ -33,7 +33,10 @@ class Held(NamedTuple):
 
 @dataclass
 class Column:
-    """The solver multiplies the time and the traffic by `caution`."""
+    """One variable of the integer program, with its costs.
+
+    The solver multiplies the time and the traffic by `caution`.
+    """
 
     caution: float = 1.0
     seconds: float = 0.0
@@ -43,7 +46,10 @@ class Column:
 
 
 class Costs:
-    """A column for each option's number. A `derived` one is taken if an expression is positive."""
+    """The costs of all options on one grid.
+
+    A column for each option's number. A `derived` one is taken if an expression is positive.
+    """
 
     def __init__(self, options: Options, profile: DeviceProfile) -> None:
         self.options, self.profile = options, profile
@@ -159,7 +165,10 @@ class Costs:
         count: int,
         combined: bool = False,
     ) -> None:
-        """`size` is the array that the devices along `axes` hold between them, as on a ring."""
+        """Add the time and the traffic of `count` collectives to a column.
+
+        `size` is the array that the devices along `axes` hold between them, as on a ring.
+        """
         members = self._grid.parts(axes)
         if members == 1:
             return
@@ -171,7 +180,10 @@ class Costs:
         column.collectives.append(Collective(op, axes, layer, count, round(sent), seconds))
 
     def _link(self, axes: tuple[str, ...]) -> tuple[float, float]:
-        """The model axes run within a host as far as they can, and the batch axes across."""
+        """The bandwidth and the latency of a collective over `axes`.
+
+        The model axes run within a host as far as they can, and the batch axes across.
+        """
         profile, members = self.profile, self._grid.parts(axes)
         stride = 1 if set(axes) & set(self._model) else self._m
         if stride * members <= profile.devices_per_host:
@@ -212,9 +224,10 @@ class Costs:
             column.held.append(Held(GATHERED, size / self._m ** (wanted is not None), flow.used))
 
     def _caution(self, flow: Flow, wanted: int | None) -> float:
-        """A plan constrains only weights and layers' outputs; the compiler decides the rest.
+        """The factor on the cost of a change of layout, for what the compiler may add to it.
 
-        It gathers a weight, or an output for the next layer, as expected. Other changes of layout
+        A plan constrains only weights and layers' outputs; the compiler decides the rest. It
+        gathers a weight, or an output for the next layer, as expected. Other changes of layout
         often cost several gathers.
         """
         if any(use.node.forced for use in flow.uses):

@@ -21,7 +21,10 @@ _NEEDS_MEMORY = (Kind.PRODUCT, Kind.LOOKUP, Kind.OPAQUE, Kind.UPDATE)
 
 @dataclass(slots=True, eq=False)
 class Value:
-    """`row` is the dimension with the batch's rows. Ops run at even times, and end at odd ones."""
+    """One output of a node.
+
+    `row` is the dimension with the batch's rows. Ops run at even times, and end at odd ones.
+    """
 
     tensor: Tensor
     node: Node
@@ -46,8 +49,9 @@ class Use:
 
 @dataclass(slots=True, eq=False)
 class Node:
-    """`weight` is set on a weight and its update, and `feeds` on what only serves that update.
+    """One op of the step.
 
+    `weight` is set on a weight and its update, and `feeds` on what only serves that update.
     `deadline` is the time of the next barrier, or of the end.
     """
 
@@ -67,7 +71,7 @@ class Node:
 
 
 class _View(NamedTuple):
-    """A tensor that is some value in disguise: `dims` says where each of its dimensions went."""
+    """A tensor that is only a view of `value`. `dims` says where each dimension went."""
 
     value: Value
     dims: tuple[int | None, ...]
@@ -252,7 +256,7 @@ def _take_row(node: Node) -> None:
 
 
 def _spread_rows(nodes: Sequence[Node]) -> None:
-    """What is made to fit the rows, such as a dropout mask, is split with them."""
+    """Find the rows' dimension in what is made to fit the batch, such as a dropout mask."""
     for node in reversed(nodes):
         for use in node.uses if node.row is not None else ():
             maker = use.value.node
@@ -263,7 +267,10 @@ def _spread_rows(nodes: Sequence[Node]) -> None:
 
 
 def _find_lifetimes(nodes: Sequence[Node], sums_last: bool) -> None:
-    """A value that is not stored is recomputed in each user, which keeps its inputs alive."""
+    """Work out until when each value takes memory.
+
+    A value that is not stored is recomputed in each user, which keeps its inputs alive.
+    """
     for node in nodes:
         for value in node.outputs:
             value.stored |= _is_stored(node, value)

@@ -33,7 +33,10 @@ class Option(NamedTuple):
 
 
 class Options:
-    """Options are numbered, and one number is to be chosen from each of the `groups`."""
+    """The ways to split each unit of a step on one grid.
+
+    Options are numbered, and one number is to be chosen from each of the `groups`.
+    """
 
     def __init__(self, problem: Problem, step: Folded, grid: Grid, scatters: bool) -> None:
         self.problem, self.step, self.grid = problem, step, grid

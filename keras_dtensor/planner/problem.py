@@ -21,7 +21,10 @@ class Storage(NamedTuple):
 
 
 class Weight(NamedTuple):
-    """`slot_bytes` is the optimizer's state for it. A `vocabulary` dimension may be padded."""
+    """A weight as the planner sees it.
+
+    `slot_bytes` is the optimizer's state for it. A `vocabulary` dimension may be padded.
+    """
 
     key: str
     path: str
@@ -34,9 +37,10 @@ class Weight(NamedTuple):
 
 @dataclass(frozen=True)
 class Problem:
-    """`layers` has the path for each mark's name, and `outputs` the axes that are fixed for it.
+    """A traced step and its weights, with the layouts that are already fixed.
 
-    With `whole`, the optimizer's state and the gradients are fixed along with their weights.
+    `layers` has the path for each mark's name, and `outputs` the axes that are fixed for it. With
+    `whole`, the optimizer's state and the gradients are fixed along with their weights.
     `constrains` says whether the outputs that are not fixed will be laid out as the solution says.
     """
 

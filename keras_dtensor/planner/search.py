@@ -24,7 +24,7 @@ Limits = dict[tuple[Grid, tuple[str, ...]], float]
 
 
 class Search:
-    """Keeps the analysis of one step, for attempts with different limits."""
+    """Finds plans for one step. It keeps its analysis, for attempts with different limits."""
 
     def __init__(self, problem: Problem, grids: Sequence[Grid], profile: DeviceProfile) -> None:
         self._problem, self._grids, self._profile = problem, grids, profile
@@ -33,9 +33,10 @@ class Search:
         self._steps: dict[tuple[str, ...], Folded] = {(): fold(problem, self._nodes)}
 
     def best(self, objective: str, limit: float, limits: Limits | None = None) -> Solution | None:
-        """Candidates are solved in the order of their lower bounds, until none can win.
+        """The cheapest solution within the memory `limit`, or None if nothing fits.
 
-        `limits` has lower ones for single candidates.
+        Candidates are solved in the order of their lower bounds, until none can win. `limits` has
+        lower ones for single candidates.
         """
         order = itertools.count()
         waiting: list[tuple[float, int, Grid, tuple[str, ...], Program | None]]
@@ -63,7 +64,7 @@ class Search:
         return found
 
     def estimate(self, remat: tuple[str, ...]) -> Solution:
-        """For a problem whose weights are all fixed: the way that the compiler may well choose."""
+        """Estimate a step whose weights are all fixed, split as the compiler probably will."""
         found = self._program(self._grids[0], "time", math.inf, remat).solve()
         assert found is not None
         return found

@@ -25,10 +25,10 @@ _OPTIONS = {"mip_rel_gap": 2e-4, "node_limit": 300}
 
 
 class Program:
-    """`objective` is "time", "traffic", or "memory" for the least excess over `limit`.
+    """The integer program for one grid and one choice of what to recompute.
 
-    Memory must fit at every moment of the step, but only the moments that turn out to be peaks
-    become constraints.
+    `objective` is "time", "traffic", or "memory" for the least excess over `limit`. Memory must fit
+    at every moment of the step, but only the moments that turn out to be peaks become constraints.
     """
 
     def __init__(self, costs: Costs, objective: str, limit: float, remat: tuple[str, ...]) -> None:
@@ -76,7 +76,7 @@ class Program:
         return bool(self._moments)
 
     def bound(self) -> float:
-        """No solution costs less."""
+        """A lower bound on the cost of any solution."""
         values = self._fitting(integral=False)
         return math.inf if values is None else float(self._prices @ values)
 
