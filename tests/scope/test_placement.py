@@ -32,7 +32,7 @@ def where_they_run(model, *kinds):
     counts = {}
     for stage in stages_of(model):
         devices = stage.mesh.devices and tuple(device.number for device in stage.mesh.devices)
-        names = [op.op.type if ON_TENSORFLOW else op.op.primitive.name for op in stage.ops]
+        names = [op.native.type if ON_TENSORFLOW else op.native.primitive.name for op in stage.ops]
         if found := sum(name in kinds for name in names):
             counts[devices] = counts.get(devices, 0) + found
     return counts
