@@ -30,7 +30,7 @@ class Contender:
 
         self.model, self.batch = compiled(name)
         loss = kd.distribute(self.model, distribution).train_on_batch(*self.batch, return_dict=True)
-        (step,) = self.model._dtensor_session._programs.values()
+        (step,) = self.model._dtensor_session.programs.values()
         program = getattr(step.program, "first", step.program)
         self.plan = kd.plan(self.model)
         self.memory, self.sent = program.memory_bytes(), sent_bytes(program.compiled).total()

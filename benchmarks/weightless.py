@@ -25,5 +25,5 @@ def compiled_step(make, distribution):
         with kd.weightless():
             model.optimizer.build(model.trainable_variables)
         session.refresh()
-        step = session.compiled(loops._task(session, "train"), *trees.split(batch, trees.to_host))
-    return step.program.compiled, session._plan
+        step = session.compiled((loops._task(session, "train"), *trees.split(batch, trees.to_host)))
+    return step.program.compiled, session.state.plan

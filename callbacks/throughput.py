@@ -11,8 +11,9 @@ from keras_dtensor import backends, cluster
 from keras_dtensor.parallel.auto import distribution
 from keras_dtensor.sharding.plan import layer_of
 from keras_dtensor.training import work
+from keras_dtensor.training.compiler import Compiled, Given
 from keras_dtensor.training.meter import Meter, Metered
-from keras_dtensor.training.session import Compiled, Given, session_of
+from keras_dtensor.training.session import session_of
 
 
 class Throughput(Metered):
@@ -57,14 +58,14 @@ class Throughput(Metered):
         seconds, waiting, memory, peak = map(max, zip(*told, strict=True))
         seconds = seconds or math.nan
         logs["samples_per_second"] = rows / seconds
-        logs["mfu"] = flops / seconds / (peak * session.plan.mesh.size)
+        logs["mfu"] = flops / seconds / (peak * session.state.plan.mesh.size)
         logs["device_memory_bytes"] = memory
         logs["input_wait_seconds"] = waiting
 
     def _cost(self, compiled: Compiled, given: Given) -> tuple[float, int]:
         """A step's FLOPs, and the bytes that it needs on a device."""
-        plan, memory = self._session.plan, compiled.program.memory_bytes()
-        problem = self._session.trace_step(*given, {layer_of(key) for key, _ in plan.outputs})
+        plan, memory = self._session.state.plan, compiled.program.memory_bytes()
+        problem = self._session.state.trace_step(given, {layer_of(key) for key, _ in plan.outputs})
         if memory is None:
             plan = distribution.estimated(plan, problem, distribution.profile_for(None))
             assert plan.estimate is not None

@@ -404,7 +404,6 @@ def watches_batches(callbacks: keras.callbacks.CallbackList) -> bool:
 WRITERS = (
     (keras.Model, "save"),
     (keras.Model, "save_weights"),
-    (keras.Model, "export"),
     (saving_lib, "save_model"),
     (saving_lib, "save_weights_only"),
     (keras.callbacks.ModelCheckpoint, "_save_model"),

@@ -9,16 +9,13 @@ from typing import Any
 
 import keras
 
-from . import backends, cluster
+from . import backends, cluster, patching
 from .backends import system, tensors
 from .backends._compat import without_autograph
 from .backends.protocols import tracing
 from .cluster import environment
-from .embedding import hooks as table_hooks
-from .integration import patches
-from .integration import tensors as tensor_hooks
-from .scope import hooks as scope_hooks
-from .sharding import mesh
+from .integration import keras_hub, patches
+from .sharding import mesh, native
 from .training import hosts, session
 
 _settings: tuple[int | None, str] | None = None
@@ -69,11 +66,9 @@ def initialize(
         if found := environment.detect(os.environ, *given, ask):
             cluster.join(found, timeout, use_gpus=not virtual_cpus)
     _start(chosen, virtual_cpus)
-    table_hooks.install()
-    patches.install()
-    scope_hooks.install()
-    tensor_hooks.install()
-    tensors.start()
+    patching.start(patches.table())
+    session.overrides[:] = [keras_hub.overrides]
+    native.same_devices = tensors.current().same_devices
     _settings = virtual_cpus, chosen
 
 
@@ -116,11 +111,10 @@ def shutdown() -> None:
         return
     if tracing.current is not None or backends.current().is_tracing():
         raise RuntimeError("kd.shutdown() can't run inside a traced function. Call it outside.")
-    patches.remove()
-    tensors.stop()
+    patching.stop()
     session.forget_all_programs()
     backends.stop()
-    mesh.count_devices = _settings = None
+    mesh.count_devices = native.same_devices = _settings = None
 
 
 @without_autograph

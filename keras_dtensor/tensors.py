@@ -12,7 +12,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from . import _compat, backends, cluster
+from . import _compat, backends, cluster, patching
 from .backends import tensors
 from .backends._compat import without_autograph
 from .backends.protocols import FREE, Spec, tracing
@@ -50,9 +50,11 @@ def relayout(value: Any, layout: Layout) -> Any:
     if tracing.current is not None:
         _require_step_mesh(mesh)
         return tracing.current.constrain(keras.ops.convert_to_tensor(tensor), axes)
-    if (concrete := ops.concrete(tensor)) is None:
-        if tensors.default.in_model and _compat.inside_layer_call():  # it has no distribution
-            return keras.ops.convert_to_tensor(tensor)
+    concrete = ops.concrete(tensor)
+    if concrete is None and tensors.default.in_model and _compat.inside_layer_call():
+        return keras.ops.convert_to_tensor(tensor)  # the model has no distribution
+    patching.use(patching.TENSORS)
+    if concrete is None:
         if is_sharded(value):
             tensor = backends.current().operand(value.cell)  # which raises if it would go stale
         return ops.constrained(keras.ops.convert_to_tensor(tensor), mesh, axes, layout)
@@ -139,6 +141,7 @@ def unpack(value: Any) -> list[Any]:
 def pack(components: Sequence[Any], layout: Layout) -> Any:
     """The inverse of `unpack`. Each process gives the components of its own devices."""
     _require_eager("pack")
+    patching.use(patching.TENSORS)
     if hasattr(components, "shape") or not isinstance(components, Sequence):
         raise TypeError(
             f"pack needs a list with a component for each device; got {type(components).__name__}. "
@@ -179,6 +182,7 @@ def call_with_layout(
     def target(shape: Shape) -> Target:
         return _target(shape, mesh, _resolved(_request(layout, shape)[1], mesh, None), layout)
 
+    patching.use(patching.TENSORS)
     with tensors.off_mesh():
         if (result := tensors.current().generated(lambda: make(), target)) is not None:
             return result

@@ -8,14 +8,15 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_dtensor import _compat, backends
+from keras_dtensor import _compat, backends, context
 from keras_dtensor.backends.protocols import tracing
 from keras_dtensor.data.ragged import Padder
 from keras_dtensor.embedding import config, lookups, requests
 from keras_dtensor.embedding.config import FeatureConfig, TableConfig
+from keras_dtensor.embedding.hooks import RowUpdates
 from keras_dtensor.embedding.queues import MODES, Queue
 from keras_dtensor.embedding.stacks import Tables
-from keras_dtensor.training.session import is_suspended
+from keras_dtensor.training.session import suspended
 from keras_dtensor.variables.tables import TableLayer
 
 
@@ -62,13 +63,15 @@ class ShardedEmbedding(TableLayer):
         asked = requests.of_features(tables, inputs, weights)
         learns = tables.anchor.trainable and self.mode != "inference"
         if (trace := tracing.current) is not None and not _compat.in_symbolic_scope():
+            if learns:
+                context.require(RowUpdates)
             found = lookups.in_step(trace, tables, asked, learns)
         else:
-            if backend.is_tracing() or _compat.in_stateless_scope() or is_suspended():
+            if backend.is_tracing() or _compat.in_stateless_scope() or suspended.value:
                 found = {name: lookups.elsewhere(tables, one) for name, one in asked.items()}
             else:
                 found = self._queue.look_up_now((dict(inputs), weights))
-            if learns and not _compat.in_symbolic_scope() and not is_suspended():
+            if learns and not _compat.in_symbolic_scope() and not suspended.value:
                 anchor = keras.ops.convert_to_tensor(tables.anchor)
                 tapped = backend.tap(anchor, list(found.values()), _refuse_gradient)
                 found = dict(zip(found, tapped, strict=True))

@@ -25,7 +25,7 @@ def test_our_loops_take_what_the_stock_ones_take(name):
     def parameters(function):
         return [(p.name, p.default) for p in inspect.signature(function).parameters.values()][1:]
 
-    assert parameters(getattr(loops, name)) == parameters(getattr(keras.Model, name))
+    assert parameters(getattr(loops, name)) == parameters(getattr(keras.Model, name).__wrapped__)
 
 
 def test_a_variables_value_goes_through_the_methods_we_replace(monkeypatch):
@@ -361,7 +361,7 @@ def test_files_are_written_through_the_functions_that_process_0_leads(tmp_path, 
     model.fit(normal(4, 8), normal(4, 4), verbose=0, callbacks=callbacks)
     keras.saving.save_model(model, tmp_path / "model.keras")
     keras.saving.save_weights(model, tmp_path / "model.weights.h5")
-    model.save(), model.export()
+    model.save()
     assert called == set(_compat.WRITERS)
     assert [path.name for path in tmp_path.iterdir()] == ["board"]
 

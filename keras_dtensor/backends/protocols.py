@@ -11,6 +11,7 @@ from typing import Any, Protocol
 import keras
 import numpy as np
 
+from ..patching import Patch
 from ..sharding import Layout, Mesh
 from ..sharding.blocks import Source
 from ..sharding.layout import Axes
@@ -135,6 +136,8 @@ class Backend(Protocol):
     engines: tuple[str, ...]
     # Whether stock Keras builds every model before its first step.
     builds_before_stepping: bool
+    # Its rows of the patch table.
+    patches: Sequence[Patch]
 
     def device_count(self) -> int:
         """In all processes together."""

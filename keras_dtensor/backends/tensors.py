@@ -11,7 +11,8 @@ from typing import NamedTuple, Protocol
 
 import keras
 
-from ..sharding import Axes, Layout, Mesh, native
+from .. import patching
+from ..sharding import Axes, Layout, Mesh
 from ..sharding.blocks import Source
 from ..sharding.layout import Shape
 from .aliases import ArrayLike, LayoutLike, MeshLike, Tensor
@@ -60,28 +61,12 @@ class Tensors(Protocol):
     def on_mesh(self, mesh: Mesh | None, given: MeshLike = None) -> AbstractContextManager[object]:
         """Where ops without a sharded input run. None is the default device."""
 
-    def guarded(self) -> AbstractContextManager[object]:
-        """While it lasts, the framework's known faults in eager ops on a mesh are mended."""
-
     def wait(self) -> None:
         """Finish the ops that are queued."""
 
 
 def current() -> Tensors:
     return importlib.import_module(f"{__package__}.{keras.backend.backend()}.tensors")
-
-
-_started = contextlib.ExitStack()
-
-
-def start() -> None:
-    _started.enter_context(current().guarded())
-    native.same_devices = current().same_devices
-
-
-def stop() -> None:
-    _started.close()
-    native.same_devices = None
 
 
 class _Default(threading.local):
@@ -95,6 +80,7 @@ default = _Default()
 
 @contextlib.contextmanager
 def on_mesh(mesh: Mesh | None, given: MeshLike = None) -> Iterator[None]:
+    patching.use(patching.TENSORS)
     outer, default.mesh = default.mesh, mesh
     try:
         with current().on_mesh(mesh, given):
@@ -106,3 +92,14 @@ def on_mesh(mesh: Mesh | None, given: MeshLike = None) -> Iterator[None]:
 def off_mesh() -> AbstractContextManager[object]:
     """Leave any `run_on`, around our own work on single devices and on other meshes."""
     return contextlib.nullcontext() if default.mesh is None else on_mesh(None)
+
+
+@contextlib.contextmanager
+def in_model() -> Iterator[None]:
+    """A model runs where its own distribution says, whatever `run_on` does."""
+    outer, default.in_model = default.in_model, True
+    try:
+        with off_mesh():
+            yield
+    finally:
+        default.in_model = outer

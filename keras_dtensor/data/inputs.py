@@ -1,4 +1,4 @@
-"""Feeds a session with global batches, one step ahead."""
+"""Feeds a model with global batches, one step ahead."""
 
 from __future__ import annotations
 
@@ -7,13 +7,14 @@ import itertools
 import time
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import keras
 import numpy as np
 
 from .. import _compat, cluster
-from ..training.session import Session, Staged, Task
+from ..backends.aliases import Tree
+from ..parallel.distributions import Distribution
 from . import ragged, rows, sparse, trees
 
 DEFAULT_BATCH_SIZE = 32  # Keras's
@@ -23,12 +24,18 @@ _SAME_BATCHES = (
 )
 
 
-class Feed:
-    """An iterator of staged batches that can fetch the next one while a step runs."""
+class Sent(Protocol):
+    """A step whose batch is on its way to the devices."""
 
-    def __init__(self, stage: Callable[[Any], Staged], batches: Any) -> None:
-        self._stage, self.batches = stage, batches
-        self._ahead: Staged | Exception | None = None
+    fetched: tuple[float, float]
+
+
+class Feed:
+    """An iterator of steps, which can fetch and send the next batch while one runs."""
+
+    def __init__(self, send: Callable[[Any], Sent], batches: Any) -> None:
+        self._send, self.batches = send, batches
+        self._ahead: Sent | Exception | None = None
 
     def __iter__(self) -> Feed:
         return self
@@ -37,7 +44,7 @@ class Feed:
         if self._ahead is None:
             try:
                 start = time.perf_counter()
-                self._ahead = self._stage(next(self.batches))
+                self._ahead = self._send(next(self.batches))
                 self._ahead.fetched = start, time.perf_counter()
             except Exception as error:  # raised at the step that it belongs to
                 self._ahead = error
@@ -47,7 +54,7 @@ class Feed:
         """As far as `prefetch` has found."""
         return isinstance(self._ahead, StopIteration)
 
-    def __next__(self) -> Staged:
+    def __next__(self) -> Any:
         self.prefetch()
         ahead, self._ahead = self._ahead, None
         if isinstance(ahead, Exception):
@@ -56,45 +63,50 @@ class Feed:
         return ahead
 
 
-def epochs(session: Session, task: Task, **arguments: Any) -> _compat.Epochs:
+def epochs(
+    model: keras.Model,
+    distribution: Distribution,
+    sender: Callable[[Tree, rows.Comparison], Sent],
+    **arguments: Any,
+) -> _compat.Epochs:
     """Keras's iterator over epochs of any input it accepts, yielding `Feed`s."""
     arguments["x"], own = rows.unwrap(arguments["x"])
     for name in {"y", "sample_weight"} & arguments.keys():
         arguments[name] = rows.unwrap(arguments[name])[0]
     if arguments.get("class_weight"):  # Keras reads the classes from dense labels alone
         arguments["y"] = sparse.dense(arguments["y"])
-    if pad := ragged.Padder(session.model):
+    if pad := ragged.Padder(model):
         arguments["x"], arguments["prepare"] = pad(arguments["x"]), pad.batch
     if not (pad and _compat.is_tf_dataset(arguments["x"])):
         trees.refuse_ragged(arguments["x"])
     trees.refuse_ragged(arguments.get("y"))
     facts = {name: arguments[name] for name in ("batch_size", "steps_per_epoch")}
     cluster.agree("the batches", facts | {"kd.per_process": own}, _SAME_BATCHES)
-    arguments["steps_per_execution"] = session.model.steps_per_execution
+    arguments["steps_per_execution"] = model.steps_per_execution
     with _compat.without_stock_distribution():  # it would split a dataset once more
-        iterator = _own_parts(session, arguments) if own else _compat.Epochs(**arguments)
+        iterator = _own_parts(distribution, arguments) if own else _compat.Epochs(**arguments)
     cluster.agree("the data", {"the number of batches": iterator.num_batches}, _SAME_BATCHES)
-    short, comparison = iterator.short_batch(), rows.Comparison(session.distribution)
+    short, comparison = iterator.short_batch(), rows.Comparison(distribution)
 
-    def stage(batch: Any) -> Staged:
+    def send(batch: Any) -> Sent:
         nonlocal short
-        staged = Staged(session, task, batch, comparison)
+        sent = sender(batch, comparison)
         if short:
             # Compile for the last batch now, so that its faults show before the first step.
             first, short = slice(short), None
             batch = keras.tree.map_structure(lambda a: a[first], batch, none_is_leaf=False)
-            Staged(session, task, batch, comparison)
-        return staged
+            sender(batch, comparison)
+        return sent
 
     iterator.counts_passes = _compat.is_tf_dataset(arguments["x"])
-    iterator.wrap = functools.partial(Feed, stage)
+    iterator.wrap = functools.partial(Feed, send)
     return iterator
 
 
-def _own_parts(session: Session, arguments: dict[str, Any]) -> _compat.Epochs:
+def _own_parts(distribution: Distribution, arguments: dict[str, Any]) -> _compat.Epochs:
     x, size = arguments["x"], arguments["batch_size"]
     if size or not arguments["steps_per_epoch"]:
-        arguments["batch_size"] = rows.own_share(size or DEFAULT_BATCH_SIZE, session.distribution)
+        arguments["batch_size"] = rows.own_share(size or DEFAULT_BATCH_SIZE, distribution)
     is_generator = isinstance(x, types.GeneratorType)
     if is_generator:
         first = list(itertools.islice(x, 1))  # Keras refuses an empty one
@@ -103,7 +115,7 @@ def _own_parts(session: Session, arguments: dict[str, Any]) -> _compat.Epochs:
     counts = cluster.exchange(
         "counting batches", None if is_generator else iterator.batches_in_data()
     )
-    merge = functools.partial(rows.merged, session.distribution)
+    merge = functools.partial(rows.merged, distribution)
     iterator.merge(merge, None if None in counts else max(counts))
     return iterator
 

@@ -1,5 +1,6 @@
 """A drop-in for `tensorflow.experimental.dtensor`, with its signatures, on both backends."""
 
+from .. import patching as _patching
 from .checkpoints import DTensorCheckpoint
 from .clients import (
     client_id,
@@ -36,6 +37,8 @@ from .variable import DVariable
 
 initialize_multi_client = initialize_tpu_system = initialize_accelerator_system
 shutdown_tpu_system = shutdown_accelerator_system
+
+_patching.use(_patching.TENSORS)
 
 __all__ = [
     "MATCH",

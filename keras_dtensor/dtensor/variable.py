@@ -12,9 +12,8 @@ from ..backends import system
 from ..backends._compat import without_autograph
 from ..backends.aliases import ArrayLike, DTypeLike, LayoutLike, Tensor
 from ..backends.tensors import off_mesh
-from ..parallel.planning import OWN_AXES
 from ..sharding import LayoutError
-from ..variables.variable import is_sharded
+from ..variables.variable import OWN_AXES, is_sharded
 from . import operations
 
 

@@ -2,37 +2,23 @@
 
 from __future__ import annotations
 
-import contextlib
-import threading
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 import keras
 
 from .. import _compat
-from ..backends.protocols import tracing
-from ..integration.patches import Function, patch
+from ..backends.aliases import Function
+from ..backends.protocols import Trace
+from ..context import Interceptor, Update
 from ..variables.tables import SLOT_OF
 from . import optimizers, updates
 from .stacks import ANCHOR_OF
 
 
-class _Applying(threading.local):
-    on = False
+def builder(stock: Function) -> Function:
+    """Wraps `Optimizer.build`."""
 
-
-_applying = _Applying()
-
-
-def install() -> None:
-    """Before the other hooks, so that the planner's traces stop short of these."""
-    patch(keras.Optimizer, "build", _builder)
-    for kind in (keras.Optimizer, keras.optimizers.LossScaleOptimizer):
-        patch(kind, "apply", _updater)
-        patch(kind, "stateless_apply", _stateless_updater)
-
-
-def _builder(stock: Function) -> Function:
     def build(self: keras.Optimizer, variables: Any) -> None:
         if not isinstance(self, keras.optimizers.LossScaleOptimizer):
             for tables in filter(None, (getattr(v, ANCHOR_OF, None) for v in variables)):
@@ -44,49 +30,36 @@ def _builder(stock: Function) -> Function:
     return build
 
 
-def _is_due() -> bool:
-    """Whether the trace has looked rows up, and this is not a wrapped optimizer's call."""
-    return bool(tracing.current and tracing.current.effects.notes) and not _applying.on
+class RowUpdates(Interceptor):
+    """Updates the rows that a step has looked up, just before the optimizer updates the rest."""
 
+    per_device = True
+    # A wrapped optimizer is called within the outer one's update.
+    _is_updating = False
 
-@contextlib.contextmanager
-def _outermost() -> Iterator[Any]:
-    _applying.on = True
-    try:
-        yield tracing.current
-    finally:
-        _applying.on = False
-
-
-def _updater(stock: Function) -> Function:
-    def apply(self: keras.Optimizer, grads: Any, trainable_variables: Any = None) -> Any:
-        if not _is_due() or (trainable_variables is None and not self.built):
-            return stock(self, grads, trainable_variables)
-        given = trainable_variables
-        grads, weights = list(grads), _compat.optimized_variables(self) if given is None else given
-        weights = list(weights)
-        with _outermost() as trace:
-            if not self.built:
-                self.build(weights)
-            updates.with_model(trace, self, grads, weights)
-            return stock(self, grads, weights)
-
-    return apply
-
-
-def _stateless_updater(stock: Function) -> Function:
-    def stateless_apply(
-        self: keras.Optimizer, optimizer_variables: Any, grads: Any, trainable_variables: Any
-    ) -> Any:
-        if not _is_due() or not self.built:
-            return stock(self, optimizer_variables, grads, trainable_variables)
-        state = list(zip(self.variables, optimizer_variables, strict=True))
-        with _outermost() as trace:
-            with keras.StatelessScope(state):
-                updates.with_model(trace, self, grads, _compat.optimized_variables(self))
-            weights, new = stock(self, optimizer_variables, grads, trainable_variables)
+    def update(self, trace: Trace, apply: Callable[[Update], Any], update: Update) -> Any:
+        optimizer, gradients, weights, state = update
+        can_run = optimizer.built or (weights is not None and state is None)
+        if self._is_updating or not can_run:
+            return apply(update)
+        self._is_updating = True
+        try:
+            if state is None:
+                gradients = list(gradients)
+                weights = list(
+                    _compat.optimized_variables(optimizer) if weights is None else weights
+                )
+                if not optimizer.built:
+                    optimizer.build(weights)
+                updates.with_model(trace, optimizer, gradients, weights)
+                return apply(Update(optimizer, gradients, weights))
+            before = list(zip(optimizer.variables, state, strict=True))
+            with keras.StatelessScope(before):
+                known = _compat.optimized_variables(optimizer)
+                updates.with_model(trace, optimizer, gradients, known)
+            values, after = apply(update)
+        finally:
+            self._is_updating = False
         # Loss scaling passes every slot through a branch, which would count as a new value.
-        pairs = zip(state, new, strict=True)
-        return weights, [old if hasattr(v, SLOT_OF) else value for (v, old), value in pairs]
-
-    return stateless_apply
+        pairs = zip(before, after, strict=True)
+        return values, [old if hasattr(v, SLOT_OF) else new for (v, old), new in pairs]

@@ -15,9 +15,9 @@ from .. import backends, cluster
 from ..backends.protocols import tracing
 from ..data import ragged, rows, trees
 from ..parallel.distributions import DataParallel, FullySharded, active
-from ..parallel.planning import ORIGIN
-from ..training.session import Session, Staged, Task, attach
-from ..variables.variable import is_sharded
+from ..training.compiler import Task
+from ..training.session import PendingStep, Session, attach
+from ..variables.variable import ORIGIN, is_sharded
 from . import lookups, requests, updates
 from .config import require_one_of
 from .requests import Request
@@ -35,7 +35,7 @@ class Entry:
 
     data: Data
     mode: str
-    lookup: Staged | None
+    lookup: PendingStep | None
 
 
 class Queue:
@@ -98,7 +98,7 @@ class Queue:
             data = next(rows.merged(parted_by, iter([data])))
         lookup = None
         if mode != "backward_pass_only":
-            lookup = Staged(session, self._lookup, data, rows.Comparison(session.distribution))
+            lookup = PendingStep(session, self._lookup, data, rows.Comparison(session.distribution))
         self._entries.append(Entry(data, mode, lookup))
 
     def dequeue(self) -> Any:

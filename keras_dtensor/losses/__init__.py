@@ -12,8 +12,7 @@ from keras import ops
 
 from .. import _compat
 from ..backends.protocols import tracing
-from ..parallel import constraints
-from . import heads
+from . import fusing, heads
 
 __all__ = ["SparseCategoricalCrossentropy", "head_crossentropy"]
 
@@ -30,11 +29,10 @@ class SparseCategoricalCrossentropy(keras.losses.SparseCategoricalCrossentropy):
     def __init__(self, *args: Any, chunks: int | None = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.chunks = _checked(chunks)
-        constraints.head_users.add(self)
 
     def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
         weights = self._token_weights(y_pred, sample_weight) if self._fuses(y_pred) else None
-        if weights is None or (head := constraints.take_head(y_pred)) is None:
+        if weights is None or (head := fusing.take_head(y_pred)) is None:
             return super().__call__(y_true, y_pred, sample_weight)
         labels, mask = self._labels(y_true, y_pred)
         if mask is not None:
@@ -50,7 +48,7 @@ class SparseCategoricalCrossentropy(keras.losses.SparseCategoricalCrossentropy):
         if self.reduction == "mean_with_sample_weight" and is_weighted:
             count = ops.sum(weights)
         weights = ops.broadcast_to(weights, labels.shape)
-        total = heads.fused_sum(head, labels, weights, constraints.chunking(head, self.chunks))
+        total = heads.fused_sum(head, labels, weights, fusing.chunking(head, self.chunks))
         return total if self.reduction == "sum" else ops.divide_no_nan(total, count)
 
     def call(self, y_true: Any, y_pred: Any) -> Any:
@@ -142,7 +140,7 @@ def head_crossentropy(
     head = heads.Head(hidden, kernel, bias, False, keras.backend.standardize_dtype(hidden.dtype))
     wide = keras.backend.result_type(head.dtype, "float32")
     weights = ops.broadcast_to(ops.cast(1 if weights is None else weights, wide), shapes[0])
-    how = constraints.chunking(head, _checked(chunks))
+    how = fusing.chunking(head, _checked(chunks))
     return heads.fused_sum(head, ops.cast(labels, "int32"), weights, how)
 
 

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
+import functools
 import math
 import threading
 import warnings
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -18,7 +21,7 @@ from ..sharding.layout import Shape
 from ..sharding.layout_map import idle_rule_message, is_catch_all
 from ..sharding.mesh import usual_batch_axis
 from ..sharding.patterns import Patterns
-from ..sharding.plan import layer_of
+from ..sharding.plan import FSDP, Options, layer_of
 
 # FullySharded pads a weight that no dimension divides, if it has at least this many values.
 MIN_PADDED_SIZE = 1024
@@ -32,6 +35,8 @@ class Weight(NamedTuple):
     shape: Shape
     # The path without the prefix of a namespace.
     bare_path: str | None = None
+    # Whether its layer uses it in one product, before which it can be gathered.
+    is_kernel: bool = False
 
 
 class Choice(NamedTuple):
@@ -50,7 +55,7 @@ active = _Scope()
 class Distribution:
     """The base of all distributions. On its own, it replicates every weight.
 
-    With `remat`, the backward pass recomputes what lies inside each of the model's blocks.
+    The library never changes one. Its attributes are the user's, and each planning reads them anew.
     """
 
     sequence_parallel = False
@@ -60,6 +65,8 @@ class Distribution:
     _provisional = False
     # Whether the library made it up. Annotations were then written for some other mesh.
     _is_default = False
+    # Whether it stands for the placements and views of `kd.scope`.
+    _is_implied = False
 
     def __init__(
         self, mesh: Mesh | None, batch_axis: str | None = None, *, remat: bool = False
@@ -92,10 +99,22 @@ class Distribution:
         finally:
             active.distribution = outer
 
-    def _as_default(self) -> Self:
-        """Mark a new distribution, and the one for its parts, as not the user's."""
-        self._is_default = self._for_parts()._is_default = True
-        return self
+    def _as_default(self, implied: bool = False) -> Self:
+        """A copy that is marked as not the user's."""
+        marked = copy.copy(self)
+        marked._is_default, marked._is_implied = True, implied
+        return marked
+
+    def _roles(self) -> tuple[str, ...]:
+        """Those of the mesh's axes, or none for the usual ones."""
+        return ()
+
+    def _options(self) -> Options:
+        return Options(
+            _flag("remat", self.remat),
+            _flag("sequence_parallel", self.sequence_parallel),
+            _reduce_dtype(self.reduce_dtype),
+        )
 
     def _weight(self, weight: Weight) -> Choice | None:
         return None
@@ -109,6 +128,10 @@ class Distribution:
         return None
 
     def _gradient(self, weight: Weight, layout: Layout) -> Axes | None:
+        return None
+
+    def _compute(self, weight: Weight, layout: Layout, source: str) -> Axes | None:
+        """How a weight is laid out while its layer uses it, if not as it is stored."""
         return None
 
     def _output(self, key: str, path: str) -> Choice | None:
@@ -135,6 +158,9 @@ class DataParallel(Distribution):
     def __init__(self, mesh: Mesh | None = None, *, remat: bool = False) -> None:
         super().__init__(mesh, remat=remat)
 
+    def _options(self) -> Options:
+        return dataclasses.replace(super()._options(), saves_memory=self.remat)
+
 
 class FullySharded(Distribution):
     """Data parallelism over all the mesh's devices, with the state split among them (ZeRO).
@@ -152,9 +178,7 @@ class FullySharded(Distribution):
         reduce_dtype: str | None = None,
     ) -> None:
         super().__init__(mesh, remat=remat)
-        if reduce_dtype not in (None, "bfloat16"):
-            raise ValueError(f'reduce_dtype is "bfloat16" or None; got {reduce_dtype!r}.')
-        self.reduce_dtype = reduce_dtype
+        self.reduce_dtype = _reduce_dtype(reduce_dtype)
         if stage not in (1, 2, 3):
             raise ValueError(
                 f"stage is 1 (slots), 2 (and gradients) or 3 (and weights); got {stage!r}."
@@ -162,6 +186,13 @@ class FullySharded(Distribution):
         self.stage = stage
         others = (name for name in self.mesh.axis_names if name not in self.batch_axes)
         self.batch_axes = (*self.batch_axes, *others)
+
+    def _roles(self) -> tuple[str, ...]:
+        return (FSDP,) * len(self.mesh.axis_names)
+
+    def _compute(self, weight: Weight, layout: Layout, source: str) -> Axes | None:
+        is_gathered = weight.is_kernel and source == "FullySharded" and layout.is_split
+        return (None,) * len(weight.shape) if is_gathered else None
 
     def _weight(self, weight: Weight) -> Choice | None:
         return self._slots(weight) if self.stage == 3 else None
@@ -186,6 +217,18 @@ class FullySharded(Distribution):
         return None if choice is None else choice.axes
 
 
+class _RuleUse(NamedTuple):
+    """The rules that have decided something, and the idle ones that were warned of."""
+
+    decided: set[str]
+    warned: set[str]
+
+
+# Models that are made in one `scope()` share its rules, and no one of them need use them all.
+_rule_use: weakref.WeakKeyDictionary[Distribution, _RuleUse] = weakref.WeakKeyDictionary()
+_stock_patterns = functools.lru_cache(8)(Patterns)
+
+
 class ModelParallel(Distribution):
     """Weights and outputs are split as a `LayoutMap` says, and batches over `batch_axis`.
 
@@ -201,25 +244,28 @@ class ModelParallel(Distribution):
         sequence_parallel: bool = False,
     ) -> None:
         self.sequence_parallel = _flag("sequence_parallel", sequence_parallel)
-        self._stock = isinstance(layout_map, keras.distribution.LayoutMap)
+        self.layout_map = layout_map
         if not self._stock and not isinstance(layout_map, LayoutMap):
             raise LayoutError(
                 f"ModelParallel needs kd.LayoutMap(mesh, rules); got a {type(layout_map).__name__}."
             )
         mesh = getattr(layout_map, "device_mesh" if self._stock else "mesh")
         super().__init__(mesh, batch_axis, remat=remat)
-        self.layout_map = layout_map
-        self._stock_keys = Patterns()
-        self._decided: set[str] = set()
-        self._warned: set[str] = set()
+
+    @property
+    def _stock(self) -> bool:
+        return isinstance(self.layout_map, keras.distribution.LayoutMap)
+
+    @property
+    def _use(self) -> _RuleUse:
+        return _rule_use.setdefault(self, _RuleUse(set(), set()))
 
     def _matches(self, path: str, output: bool = False) -> list[str]:
         if not self._stock:
             return self.layout_map.matches(path, output=output)
         # Keras's own lookup, but with a limit on time.
-        if list(self._stock_keys) != (keys := list(self.layout_map)):
-            self._stock_keys = Patterns(keys)
-        found = [path] if path in keys else self._stock_keys.matching(path, [path])
+        keys = tuple(self.layout_map)
+        found = [path] if path in keys else _stock_patterns(keys).matching(path, [path])
         if len(found) > 1:
             raise LayoutError(
                 f"{path} matches multiple keys of a Keras layout map: {found}. Let only one "
@@ -237,7 +283,7 @@ class ModelParallel(Distribution):
     def _choose(self, keys: Sequence[str]) -> Choice | None:
         if not keys:
             return None
-        self._decided.add(keys[0])
+        self._use.decided.add(keys[0])
         return Choice(tuple(self.layout_map[keys[0]].axes), f'rule "{keys[0]}"')
 
     def _weight(self, weight: Weight) -> Choice | None:
@@ -253,31 +299,40 @@ class ModelParallel(Distribution):
         matches = {weight.path: self._rules_for(weight) for weight in weights}
         matches |= {f"{path}/output": self._matches(f"{path}/output", True) for path in outputs}
         deciding = {keys[0] for keys in matches.values() if keys}
-        self._decided |= deciding
+        decided, warned = self._use
+        decided |= deciding
         keys = list(self.layout_map)
         if keys and is_catch_all(keys[-1]):
             keys.pop()
         for key in keys:
-            if key in (deciding if whole else self._decided) or key in self._warned:
+            if key in (deciding if whole else decided) or key in warned:
                 continue
             taken = {path: found[0] for path, found in matches.items() if key in found}
             message = idle_rule_message(key, taken.values(), list(taken or matches))
             if not self._stock:
                 raise LayoutError(message)
-            self._warned.add(key)
+            warned.add(key)
             warnings.warn(message, stacklevel=2)
 
 
-class _Planned(Distribution):
+class Planned(Distribution):
     """A `Plan` given as `distribution=`."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, is_default: bool = False) -> None:
         super().__init__(plan.mesh)
-        self.batch_axes = plan.batch_axes
         self._plan = plan
         self._weights = {p.key: p for p in plan.placements if p.role == "weight"}
         self._parts = Distribution(plan.mesh)
-        self._parts.batch_axes = plan.batch_axes
+        for one in (self, self._parts):
+            one.batch_axes, one._is_default = plan.batch_axes, is_default
+            one.remat, one.reduce_dtype = plan.options.finds_remat, plan.options.reduce_dtype
+            one.sequence_parallel = plan.options.sequence_parallel
+
+    def _roles(self) -> tuple[str, ...]:
+        return self._plan.roles
+
+    def _options(self) -> Options:
+        return self._plan.options
 
     def _weight(self, weight: Weight) -> Choice | None:
         if weight.key is None:
@@ -306,6 +361,10 @@ class _Planned(Distribution):
     def _gradient(self, weight: Weight, layout: Layout) -> Axes | None:
         planned = self._kept(weight, layout)
         return planned.gradient.axes if planned and planned.gradient else None
+
+    def _compute(self, weight: Weight, layout: Layout, source: str) -> Axes | None:
+        planned = self._kept(weight, layout)
+        return planned.compute.axes if planned and planned.compute else None
 
     def _finish(self, plan: Plan, is_built: bool) -> Plan:
         given, annotated = self._plan, dict(plan.outputs)
@@ -342,7 +401,7 @@ def resolve(distribution: Any) -> Distribution:
     if isinstance(distribution, Distribution):
         return distribution
     if isinstance(distribution, Plan):
-        return _Planned(distribution)
+        return Planned(distribution)
     if isinstance(distribution, keras.distribution.ModelParallel):
         return ModelParallel(_compat.stock_layout_map(distribution), distribution.batch_dim_name)
     if isinstance(distribution, keras.distribution.DataParallel):
@@ -356,6 +415,12 @@ def resolve(distribution: Any) -> Distribution:
 def _flag(name: str, value: Any) -> bool:
     if not isinstance(value, bool):
         raise ValueError(f"{name} is True or False; got {value!r}.")
+    return value
+
+
+def _reduce_dtype(value: Any) -> str | None:
+    if value not in (None, "bfloat16"):
+        raise ValueError(f'reduce_dtype is "bfloat16" or None; got {value!r}.')
     return value
 
 

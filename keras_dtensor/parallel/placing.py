@@ -3,46 +3,30 @@
 from __future__ import annotations
 
 import contextlib
-import threading
-from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, TypeVar
+from typing import Any
 
+from .. import context
 from ..backends import scopes as backend_scopes
 from ..backends.passes import tags
 from ..sharding.sites import Devices
 
-T = TypeVar("T")
 
+class Placements(context.Interceptor):
+    """A step is taken to be of one stage until its trace opens a placement."""
 
-class _Placed(BaseException):
-    """Ends a trace that meets a placement. Keras would reword an ordinary exception."""
+    per_device = True
 
-
-class _Step(threading.local):
-    # None while no step is being compiled.
-    in_stages: bool | None = None
-
-
-_step = _Step()
-
-
-def compiled(compile_step: Callable[[bool], T], in_stages: bool) -> T:
-    """`compile_step(in_stages)`, or `compile_step(True)` if its trace opens a placement."""
-    outer, _step.in_stages = _step.in_stages, in_stages
-    try:
-        with contextlib.suppress(_Placed):
-            return compile_step(in_stages)
-        _step.in_stages = True
-        return compile_step(True)
-    finally:
-        _step.in_stages = outer
+    def __init__(self, in_stages: bool) -> None:
+        self.in_stages = in_stages
 
 
 def tagged(devices: Devices | None) -> AbstractContextManager[Any]:
     """The ops traced inside belong to `devices`."""
-    if devices and _step.in_stages is False:
-        raise _Placed
-    if devices is None or not _step.in_stages:
+    placements = context.find(Placements)
+    if placements and devices and not placements.in_stages:
+        placements.in_stages = True
+        raise context.Retrace
+    if devices is None or not (placements and placements.in_stages):
         return contextlib.nullcontext()
     return backend_scopes.current().named(tags.name(devices))

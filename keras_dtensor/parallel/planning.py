@@ -16,13 +16,9 @@ from ..sharding.sites import Site
 from ..variables import annotating, scopes, tables
 from ..variables.scopes import bare_name
 from ..variables.structure import Entry, Structure
-from ..variables.variable import dtype_of, is_sharded, shape_of
+from ..variables.variable import ORIGIN, OWN_AXES, dtype_of, is_sharded, shape_of
+from . import fsdp
 from .distributions import Choice, Distribution, FullySharded, Weight
-
-# On a variable: the axes given as `layout=` when it was made.
-OWN_AXES = "_dtensor_axes"
-# On a sharded variable: its `Origin`.
-ORIGIN = "_dtensor_origin"
 
 _ADAPTER = re.compile(r"lora_(\w+)_([ab])")
 _VOCABULARY = {"embeddings": 0, "reverse_embeddings": 1, "lora_embeddings_a": 0}
@@ -87,7 +83,10 @@ def make_plan(
             whole,
         )
     given = mesh, distribution.batch_axes, tuple(placements), tuple(outputs), engine
-    return distribution._finish(Plan(*given, layer_paths=paths), is_built)
+    plan = Plan(
+        *given, layer_paths=paths, roles=distribution._roles(), options=distribution._options()
+    )
+    return distribution._finish(plan, is_built)
 
 
 def weight_layout(
@@ -157,7 +156,10 @@ def _chosen(
     if not tables.is_table(variable, layers):
         return distribution._weight(weight)
     asked = None if isinstance(distribution, FullySharded) else distribution._weight(weight)
-    return asked or tables.usual_choice(variable, layers[-1], distribution.mesh)
+    # A table that is split at all is split over every device.
+    dimension, mesh = layers[-1]._splits()[bare_name(variable)], distribution.mesh
+    axes = Layout([mesh.axis_names if d == dimension else None for d in range(2)], mesh).axes
+    return asked or Choice(axes, "ShardedEmbedding", may_pad=True)
 
 
 def vocabulary_dimension(variable: keras.Variable, layers: Sequence[keras.Layer]) -> int | None:
@@ -214,12 +216,12 @@ def _place_weight(
         entry.variable, entry.layers, distribution, entry.key, placed, keep
     )
     if tables.is_table(entry.variable, entry.layers):
-        return _placement(entry, layout, source, gradient=layout, slots=layout)
-    weight = _about(entry.key, entry.variable)
-    axes = distribution._gradient(weight, layout)
-    gradient = layout if axes is None else Layout(axes, layout.mesh)
+        return _placement(entry, layout, source, gradient=layout, slots=layout, compute=layout)
+    weight = _about(entry.key, entry.variable)._replace(is_kernel=fsdp.is_kernel(entry))
+    chosen = distribution._gradient(weight, layout), distribution._compute(weight, layout, source)
+    gradient, compute = (layout if x is None else Layout(x, layout.mesh) for x in chosen)
     slots = slot_layout(weight, layout, distribution)
-    return _placement(entry, layout, source, gradient=gradient, slots=slots)
+    return _placement(entry, layout, source, gradient=gradient, slots=slots, compute=compute)
 
 
 def _placement(entry: Entry, layout: Layout, source: str, **more: Any) -> Placement:

@@ -7,25 +7,17 @@ from typing import Any
 import keras
 
 from .. import _compat
+from ..backends.aliases import Function
 from ..backends.passes.tags import HOME
 from ..data import trees
-from ..integration.patches import Function, patch
-from ..training.session import is_suspended
+from ..training.session import suspended
 from ..variables import scopes
 from ..variables.scopes import MIRRORED, Settings
 from ..variables.variable import is_sharded
-from . import device_random, locating, mirroring, per_device
+from . import locating, mirroring, per_device
 
 
-def install() -> None:
-    patch(keras.Operation, "__init__", _constructor)
-    # A layer comes here once it is built, inside its own name scope.
-    patch(keras.Operation, "__call__", _caller)
-    for name, wrap in device_random.WRAPPERS.items():
-        patch(_compat.backend_random, name, wrap)
-
-
-def _constructor(stock: Function) -> Function:
+def constructor(stock: Function) -> Function:
     def __init__(self: keras.Operation, name: str | None = None) -> None:  # Keras inspects these
         stock(self, name)
         scopes.remember(self, scopes.for_new_operation())
@@ -33,9 +25,9 @@ def _constructor(stock: Function) -> Function:
     return __init__
 
 
-def _caller(stock: Function) -> Function:
+def caller(stock: Function) -> Function:
     def __call__(self: keras.Operation, *args: Any, **kwargs: Any) -> Any:
-        if not scopes.used or is_suspended() or mirroring.running.device:
+        if suspended.value or mirroring.running.device:
             return stock(self, *args, **kwargs)
         given = args, kwargs
         is_wired = any(isinstance(x, keras.KerasTensor) for x in keras.tree.flatten(given))

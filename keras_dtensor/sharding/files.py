@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import dataclasses
 import json
 import os
 import pathlib
@@ -18,15 +19,16 @@ from .errors import LayoutError, brief
 from .layout import MAX_RANK, Layout, Shape
 from .layout_map import LayoutMap
 from .mesh import Mesh
-from .plan import Placement, Plan, layer_of
+from .plan import DATA, ROLES, TENSOR, Options, Placement, Plan, layer_of
 from .sizes import parse_bytes
 
-VERSION = 1
 MAX_BYTES = 64 * 2**20
 # Three bytes of JSON can become a hundred in memory, so these are counted before it is parsed.
 MAX_OBJECTS, MAX_VALUES = 250_000, 3_000_000
 MAX_DEPTH, MAX_FIELDS, MAX_MESSAGE = 16, 64, 2000
 PLAN, LAYOUT_MAP = "keras_dtensor.plan", "keras_dtensor.layout_map"
+# A plan of version 1 is one of version 2 without roles, compute layouts and options.
+VERSIONS = {PLAN: 2, LAYOUT_MAP: 1}
 
 Path = str | os.PathLike[str]
 Size = Annotated[int, pydantic.Field(strict=True, ge=0, lt=2**48)]
@@ -90,6 +92,7 @@ class _Weight(_Variable):
     layout: Axes
     slots: Axes = None
     gradient: Axes = None
+    compute: Axes = None
     decided_by: str = "the plan's file"
 
 
@@ -103,8 +106,17 @@ class _Output(_Part):
     layout: Axes
 
 
+class _Options(_Part):
+    finds_remat: pydantic.StrictBool = False
+    sequence_parallel: pydantic.StrictBool = False
+    reduce_dtype: Annotated[Literal["bfloat16"] | None, pydantic.BeforeValidator(_strip)] = None
+    saves_memory: pydantic.StrictBool = True
+
+
 class _PlanFile(_File):
     batch_axes: List[str]
+    roles: Object[str] = pydantic.Field(default_factory=dict)
+    options: _Options = pydantic.Field(default_factory=_Options)
     engine: str
     memory_limit: Any = None
     remat: List[str] = pydantic.Field(default_factory=list)
@@ -144,7 +156,7 @@ def dump_plan(plan: Plan) -> str:
     for p in plan.placements:
         line: dict[str, Any] = {"path": p.path, "shape": p.shape, "dtype": p.dtype}
         if p.role == "weight":
-            others = {"slots": p.slots, "gradient": p.gradient}
+            others = {"slots": p.slots, "gradient": p.gradient, "compute": p.compute}
             line |= {name: x.axes for name, x in others.items() if x and x != p.layout}
             weights[p.key] = line | {"layout": p.layout.axes, "decided_by": p.source}
         else:
@@ -153,6 +165,8 @@ def dump_plan(plan: Plan) -> str:
         PLAN,
         plan.mesh,
         batch_axes=plan.batch_axes,
+        roles=dict(zip(plan.mesh.axis_names, plan.roles, strict=True)),
+        options=dataclasses.asdict(plan.options),
         engine=plan.engine,
         memory_limit=plan.memory_limit,
         remat=plan.remat,
@@ -183,12 +197,29 @@ def load_plan(data: bytes, origin: Path) -> Plan:
             remat=tuple(given.remat),
             memory_limit=None if limit is None else parse_bytes(limit, "memory_limit"),
             layer_paths={layer_of(key): line.path for key, line in given.outputs.items()},
+            roles=_roles(given, mesh),
+            options=Options(**dict(given.options)),
         )
+
+
+def _roles(given: _PlanFile, mesh: Mesh) -> tuple[str, ...]:
+    roles = {name: DATA if name in given.batch_axes else TENSOR for name in mesh.axis_names}
+    for name, role in given.roles.items():
+        with _blaming(f'roles["{name:.80}"]'):
+            if name not in roles or role not in ROLES:
+                raise LayoutError(f"give each axis of {mesh} one of the roles {', '.join(ROLES)}.")
+            if (role == TENSOR) == (name in given.batch_axes):
+                raise LayoutError(
+                    f'it is "{role}", but an axis is "{TENSOR}" exactly if it is not in '
+                    "batch_axes. Change one of the two."
+                )
+        roles[name] = role
+    return tuple(roles.values())
 
 
 def _weight(key: str, line: _Weight, mesh: Mesh) -> Placement:
     layouts: dict[str, Any] = {}
-    for name in ("layout", "slots", "gradient"):
+    for name in ("layout", "slots", "gradient", "compute"):
         with _blaming(f'weights["{key}"].{name} ({line.path})'):
             axes = getattr(line, name)
             own = name == "layout" or axes is not None
@@ -203,9 +234,12 @@ def _state(key: str, line: _State, mesh: Mesh, weights: dict[str, Placement]) ->
         layout, source = Layout.replicated(mesh, len(line.shape)), "replication"
         if line.follows is not None:
             weight = weights.get(line.follows)
-            if weight is None or weight.slots is None or weight.shape != tuple(line.shape):
+            shapes = (weight.shape, (*weight.shape[:1], 1)) if weight else ()
+            if weight is None or weight.slots is None or tuple(line.shape) not in shapes:
                 raise LayoutError(f'it follows "{line.follows}", which is no weight of its shape.')
             layout, source = weight.slots, f"follows {weight.path}"
+            if weight.shape != tuple(line.shape):  # a table's slot, with one value for each row
+                layout = Layout((*layout.axes[:1], None), mesh)
         return Placement(
             key, line.path, line.role, *_about(line), layout, source, follows=line.follows
         )
@@ -233,13 +267,13 @@ def _layout(axes: Any, shape: Shape, mesh: Mesh) -> Layout:
 
 def _dump(kind: str, mesh: Mesh, **fields: Any) -> str:
     """One line for each variable, so that the file is easy to edit and to compare."""
-    head: dict[str, Any] = {"format": kind, "version": VERSION, "mesh": dict(mesh.shape)}
+    head: dict[str, Any] = {"format": kind, "version": VERSIONS[kind], "mesh": dict(mesh.shape)}
     if mesh.devices is not None:
         head["devices"] = [f"{kind}:{n}" if kind else n for kind, n in mesh.devices]
     lines = []
     for name, value in (head | fields).items():
         text = json.dumps(value)
-        if name in fields and isinstance(value, dict) and value:
+        if name in ("weights", "outputs", "state") and value:
             inner = (f"    {json.dumps(key)}: {json.dumps(item)}" for key, item in value.items())
             text = "{\n" + ",\n".join(inner) + "\n  }"
         elif name == "rules" and value:
@@ -279,10 +313,10 @@ def _parse(data: bytes, kind: str, schema: type[F]) -> tuple[F, Mesh]:
             f'its "format" is {brief(found)}, not "{kind}". Plan.load reads what Plan.save wrote, '
             "and LayoutMap.load what LayoutMap.save wrote."
         )
-    if isinstance(version := tree.get("version"), int) and version > VERSION:
+    if isinstance(version := tree.get("version"), int) and version > VERSIONS[kind]:
         raise LayoutError(
-            f"it has version {version}, and this release reads up to {VERSION}. Upgrade "
-            "keras_dtensor."
+            f"it has version {version}, and this release reads up to {VERSIONS[kind]}. "
+            "Upgrade keras_dtensor."
         )
     try:
         given = schema.model_validate(tree)

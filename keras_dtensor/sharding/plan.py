@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 import math
 import os
 import re
@@ -19,14 +20,32 @@ from .layout import Axes, Layout, Shape, show_axes
 from .layout_map import LayoutMap
 from .mesh import Mesh
 
+# What a mesh axis is for. The first two split the batch's rows, and the last two the state.
+DATA, FSDP, TENSOR = ROLES = "data", "fsdp", "tensor"
+
+
+@dataclass(frozen=True)
+class Options:
+    """How a plan's steps are compiled, besides the layouts.
+
+    `finds_remat` says that the calls to recompute between are still to be found, by the first
+    trace. Without `saves_memory`, the compiler may spend memory on speed.
+    """
+
+    finds_remat: bool = False
+    sequence_parallel: bool = False
+    reduce_dtype: str | None = None
+    saves_memory: bool = True
+
 
 @dataclass(frozen=True)
 class Placement:
     """One variable's line in a plan.
 
     `key` is its place in the model's structure, which survives renaming; `role` is "weight",
-    "optimizer", "metric" or "seed"; `source` says who decided. `gradient` and `slots` are the
-    layouts of a weight's gradient and optimizer state, and a slot `follows` the key of its weight.
+    "optimizer", "metric" or "seed"; `source` says who decided. A weight is stored in `layout`, and
+    its layer computes with it in `compute`. `gradient` and `slots` are the layouts of its gradient
+    and its optimizer state, and a slot `follows` the key of its weight.
     """
 
     key: str
@@ -39,6 +58,7 @@ class Placement:
     source: str
     gradient: Layout | None = None
     slots: Layout | None = None
+    compute: Layout | None = None
     follows: str | None = None
     variable: weakref.ref[Any] | None = field(default=None, compare=False, repr=False)
 
@@ -91,9 +111,28 @@ class Layouts(Mapping[Any, Layout]):
 class Plan:
     """Where everything in a model lives. Made by `kd.plan`, and accepted as `distribution=`.
 
-    `outputs` pairs a layer's key with the axes of its output; "#0" after the key means its first
-    call alone. The backward pass recomputes what lies between the calls in `remat`. `replicated`
-    names the work that is not split: by the estimate, and in the steps compiled so far.
+    It is all that the compiler is told: a distribution, its plan, and that plan saved and loaded
+    give the same program.
+
+    Attributes:
+        mesh: The `Mesh`.
+        roles: For each of the mesh's axes, "data", "fsdp" or "tensor".
+        layouts: The layout of each variable, by the variable or its path.
+        outputs: Pairs of a layer's key and the axes of its output. "#0" after the key means its
+            first call alone.
+        remat: The layer calls between which the backward pass recomputes.
+        engine: "xla" or "dtensor".
+        replicated: The work that is not split, by the estimate and in the steps compiled so far.
+        estimate: What a step is expected to cost, if the plan was made with data.
+
+    Example:
+
+    ```python
+    model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(16)])
+    kd.plan(model, kd.FullySharded()).save("plan.json")
+    kd.distribute(model, kd.Plan.load("plan.json"))
+    print(kd.plan(model).summary())
+    ```
     """
 
     mesh: Mesh
@@ -106,8 +145,13 @@ class Plan:
     memory_limit: int | None = None
     estimate: Estimate | None = field(default=None, compare=False)
     layer_paths: Mapping[str, str] = field(default_factory=dict, compare=False)
+    roles: tuple[str, ...] = ()
+    options: Options = field(default_factory=Options)
 
     def __post_init__(self) -> None:
+        if not self.roles:
+            roles = (DATA if name in self.batch_axes else TENSOR for name in self.mesh.axis_names)
+            object.__setattr__(self, "roles", tuple(roles))
         if self.estimate is not None:
             notes = dict.fromkeys((*self.estimate.repeated, *self.replicated))
             object.__setattr__(self, "replicated", tuple(notes))
@@ -125,6 +169,16 @@ class Plan:
             for device in mesh.devices if isinstance(mesh, sites.Site) else [None]:
                 held[device] += p.bytes_per_device
         return held.pop(None, 0) + max(held.values(), default=0)
+
+    def axes_for(self, role: str) -> tuple[str, ...]:
+        """The mesh's axes that have this role."""
+        pairs = zip(self.mesh.axis_names, self.roles, strict=True)
+        return tuple(name for name, own in pairs if own == role)
+
+    def with_remat(self, calls: tuple[str, ...] | None) -> Plan:
+        """A copy that recomputes between `calls`, or for None between those that a trace finds."""
+        options = dataclasses.replace(self.options, finds_remat=calls is None)
+        return dataclasses.replace(self, remat=calls or (), options=options)
 
     def path_of(self, output: str) -> str:
         """The path of the layer behind a key of `outputs`."""
@@ -156,7 +210,7 @@ class Plan:
     def to_layout_map(self) -> LayoutMap:
         """Rules for the weights, and for the outputs of layers whose calls all have one layout.
 
-        Rules can't split the optimizer's state apart from its weight, or ask for recomputation.
+        Rules can't split the optimizer's state apart from its weight, and hold no options.
         """
         rules: dict[str, Axes] = {}
         for p in self.placements:
@@ -182,6 +236,8 @@ class Plan:
                 layout = show_axes(p.layout.axes)
                 if p.slots and p.slots != p.layout:
                     layout += f", slots {show_axes(p.slots.axes)}"
+                if p.compute and p.compute != p.layout:
+                    layout += f", computed as {show_axes(p.compute.axes)}"
                 if isinstance(p.layout.mesh, sites.Site):
                     layout += f" on {sites.show(p.layout.mesh.devices)}"
                 rows.append((p.path, str(p.shape), layout, p.source, f"{p.bytes_per_device:,}"))
@@ -209,6 +265,10 @@ class Plan:
             lines.append(f"Outputs laid out by the planner: {hidden}")
         if self.remat:
             lines.append(f"Segments recomputed in the backward pass: {len(self.remat)}")
+        if self.options.sequence_parallel:
+            lines.append("The sequence is split between tensor-parallel blocks")
+        if self.options.reduce_dtype:
+            lines.append(f"Gradients are summed over the devices in {self.options.reduce_dtype}")
         if self.estimate:
             lines += self.estimate.lines(self.memory_limit)
         if self.replicated:

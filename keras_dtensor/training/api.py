@@ -12,13 +12,13 @@ from .. import _compat, cluster
 from ..cluster import ClusterError
 from ..parallel import implied
 from ..parallel.distributions import DataParallel, active, resolve
-from ..parallel.planning import ORIGIN, OWN_AXES
 from ..sharding import LayoutError, Mesh
 from ..variables import annotating, scopes, tables
 from ..variables import variable as variables
 from ..variables.structure import walk
-from ..variables.variable import is_sharded
-from .session import Session, attach, detach, is_suspended, release_unlisted, session_of, suspended
+from ..variables.variable import ORIGIN, OWN_AXES, is_sharded
+from .session import Session, attach, detach, session_of, suspended
+from .state import release_unlisted
 
 
 def distribute(model: keras.Model, distribution: Any) -> keras.Model:
@@ -45,7 +45,7 @@ def switched(model: keras.Model, distribution: Any) -> Iterator[Session]:
     """Give the model a distribution, and take it back if one of its layouts is refused."""
     chosen = resolve(distribution)
     session = session_of(model) or inherited_session(model)
-    before = None if session is None else (session.distribution, session.whole)
+    before = None if session is None else (session.distribution, session.state.whole)
     session = session or attach(model, chosen, whole=True)
     try:
         session.use(chosen, whole=True)
@@ -61,9 +61,9 @@ def switched(model: keras.Model, distribution: Any) -> Iterator[Session]:
 def inherited_session(model: keras.Model) -> Session | None:
     """A session for a model made in `kd.scope`, or of layers that another model has sharded."""
     origins = [getattr(w, ORIGIN).distribution for w in model.weights if is_sharded(w)]
-    found = [] if is_suspended() else [*scopes.found_in(model), scopes.current()]
+    found = [] if suspended.value else [*scopes.found_in(model), scopes.current()]
     if any(settings.distributes for settings in found):
-        origins = [origin for origin in origins if not implied.is_implied(origin)]
+        origins = [origin for origin in origins if not origin._is_implied]
         origins.append(active.distribution or implied.distribution(found))
     return attach(model, origins[0], whole=False) if origins else None
 
@@ -78,7 +78,7 @@ def running_session(model: keras.Model) -> Session | None:
 
 def session_for_tables(model: keras.Model) -> Session | None:
     """Stock Keras can neither update a table's rows nor check its ids."""
-    if is_suspended() or not tables.layers_in(model):
+    if suspended.value or not tables.layers_in(model):
         return None
     return attach(model, active.distribution or DataParallel()._as_default(), whole=False)
 
@@ -111,7 +111,7 @@ def gathered(model: keras.Model) -> Iterator[None]:
         for variable in model.variables:
             if is_sharded(variable):
                 cells.append((variable, variables.make_plain(variable)))
-        with suspended():
+        with suspended.set_to(True):
             yield
     finally:
         for variable, cell in cells:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from typing import Any
 
 import keras
@@ -39,11 +38,10 @@ def plan(
     """
     require_model(model)
     session = session_of(model) or inherited_session(model)
-    if session is not None and distribution is None:
-        distribution = session.distribution
-    if distribution is None:
+    if session is None and distribution is None:
         raise ValueError(f"{model.name} is not distributed. Call kd.plan(model, distribution).")
-    chosen, engine = resolve(distribution), backends.current().engines[0]
+    chosen = session.distribution if session and distribution is None else resolve(distribution)
+    engine = backends.current().engines[0]
     if profile is not None and isinstance(chosen, AutoParallel):
         raise ValueError(
             "AutoParallel plans for its own profile. Give it AutoParallel(profile=...)."
@@ -61,19 +59,20 @@ def plan(
         best = automatic.Chooser(chosen, walk(model), problem, chosen._limit()).best(checked=False)
         if not chosen.remat:
             return best
-        best = dataclasses.replace(best, remat=automatic.blocks_of(problem))
+        best = best.with_remat(automatic.blocks_of(problem))
         return automatic.estimated(best, problem, chosen.profile)
     if isinstance(chosen, AutoParallel) and not in_use:
         raise ValueError("AutoParallel plans from a step. Pass one batch as data=(x, y).")
-    found = session.plan if session and in_use else planning.make_plan(walk(model), chosen, engine)
+    if session and in_use:
+        found = session.next_plan(afresh=distribution is not None)
+    else:
+        found = planning.make_plan(walk(model), chosen, engine)
     if data is None:
         return found
     problem = _trace(model, data, found)
     if chosen.remat:
-        found = dataclasses.replace(found, remat=automatic.blocks_of(problem))
-    return automatic.estimated(
-        found, problem, automatic.profile_for(profile), chosen.sequence_parallel
-    )
+        found = found.with_remat(automatic.blocks_of(problem))
+    return automatic.estimated(found, problem, automatic.profile_for(profile))
 
 
 def _batch(model: keras.Model, data: Any) -> tuple[Any, ...]:

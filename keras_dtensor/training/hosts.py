@@ -49,6 +49,7 @@ def agree_on(plan: Plan) -> None:
     if cluster.size() == 1:
         return
     facts = {"the mesh": f"{plan.mesh} with the batch on {plan.batch_axes}"}
+    facts["the options"] = str(plan.options)
     for p in plan.placements:
         # Not the path, whose automatic names depend on what else a process has built.
         name = p.path.rpartition("/")[2] if p.role == "weight" else p.role

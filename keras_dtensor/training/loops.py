@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import warnings
 from collections.abc import Callable
@@ -15,8 +16,9 @@ from .. import _compat, backends, cluster
 from ..backends.protocols import Result
 from ..data import inputs, ragged, rows, sparse, trees
 from . import building, hosts
+from .compiler import Task
 from .run import Run
-from .session import Session, Staged, Task
+from .session import PendingStep, Session
 
 
 @cluster.noting_errors()
@@ -224,7 +226,7 @@ def _one_batch(session: Session, x: Any, *rest: Any) -> Any:
 
 def _compile_step(session: Session, data: _compat.Epochs) -> None:
     if (batch := data.peek()) is not None:
-        Staged(session, _task(session, "train"), batch, rows.Comparison(session.distribution))
+        PendingStep(session, _task(session, "train"), batch, rows.Comparison(session.distribution))
 
 
 def _split(arrays: Any, fraction: float) -> Any:
@@ -242,7 +244,8 @@ def _unpack(validation_data: Any) -> tuple[Any, Any, Any]:
 
 
 def _open(session: Session, kind: str, **arguments: Any) -> _compat.Epochs:
-    data = inputs.epochs(session, _task(session, kind), **arguments)
+    send = functools.partial(PendingStep, session, _task(session, kind))
+    data = inputs.epochs(session.model, session.distribution, send, **arguments)
     building.prepare(session, kind, lambda: inputs.first_batch(data))
     if kind != "predict":
         data.reset()  # as Keras does, which a PyDataset sees as `on_epoch_end`
@@ -293,12 +296,12 @@ def _run_epoch(
                 begin(first)
             group: list[tuple[trees.Skeleton, Result]] = []
             for step in range(first, last + 1):
-                staged = next(feed, None) if group else next(feed)
-                if staged is None:
+                pending = next(feed, None) if group else next(feed)
+                if pending is None:
                     break
-                group.append(staged.run())
+                group.append(pending.run())
                 for callback in run.metered if run else ():
-                    callback.meter.stepped(staged, group[-1][1])
+                    callback.meter.stepped(pending, group[-1][1])
                 if more := step < last or step + 1 < (data.num_batches or math.inf):
                     feed.prefetch()
                     more = not feed.is_exhausted()

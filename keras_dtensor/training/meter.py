@@ -9,7 +9,8 @@ import time
 import keras
 
 from ..backends.protocols import Result
-from .session import Compiled, Given, Staged
+from .compiler import Compiled, Given
+from .session import PendingStep
 
 
 class Meter:
@@ -27,12 +28,12 @@ class Meter:
         self.steps.clear()
         self.seconds, self.waiting, self._latest = 0.0, 0.0, time.perf_counter()
 
-    def stepped(self, staged: Staged, result: Result) -> None:
-        key = id(staged.compiled)
+    def stepped(self, pending: PendingStep, result: Result) -> None:
+        key = id(pending.compiled)
         counts = key in self.samples
-        self.samples.setdefault(key, (staged.compiled, staged.given))
+        self.samples.setdefault(key, (pending.compiled, pending.given))
         self.steps[key] += counts
-        self._thread.submit(self._note, result, staged.fetched, counts)
+        self._thread.submit(self._note, result, pending.fetched, counts)
 
     def settle(self) -> None:
         self._thread.submit(int).result()

@@ -10,17 +10,21 @@ from typing import Any
 import keras
 import numpy as np
 
-from .. import _compat, backends
+from .. import _compat, backends, context
+from ..backends.aliases import Tensor
 from ..backends.passes.graph import Graph
 from ..backends.protocols import Batch, Spec, Trace
+from ..context import Interceptor, Output
 from ..data import trees
 from ..parallel import planning
-from ..parallel.constraints import Watcher
 from ..planner.problem import Problem, Weight
 from ..sharding import Layout, Mesh
+from ..sharding.plan import layer_of
 from ..variables import creation
+from ..variables.captures import Captures
 from ..variables.structure import Structure, walk, weights_of_slots
 from ..variables.variable import bytes_of, dtype_of, is_sharded, set_cell, shape_of
+from .updates import HeldUpdates
 
 _NOWHERE = Mesh({"batch": 1})
 
@@ -41,12 +45,23 @@ def trace_step(
     rows = next((spec.shape[0] for spec in specs if spec.shape), None)
     batch = Batch(specs, rows, _NOWHERE, (), arrays)
     structure = walk(model)
-    marker = _Marker(structure, laid_out)
+    marker, held = _Marker(laid_out), HeldUpdates(model)
+    # The weights of each optimizer, by its id, and those whose gradients end the step's outputs.
+    updated: dict[int, Sequence[keras.Variable]] = {}
+    trained: list[keras.Variable] = []
 
-    def function(inputs: Sequence[Any]) -> list[Any]:
-        with marker.applied():
+    def function(inputs: Sequence[Tensor]) -> list[Tensor]:
+        with context.step(structure.layers, [held, Captures(), marker]):
             outputs = trees.split(step(skeleton.fill(inputs)), keras.ops.convert_to_tensor)[1]
-        return [*outputs, *marker.take_gradients()]
+            trained.clear()
+            for optimizer, gradients, weights, _ in held.take():
+                updated[id(optimizer)] = weights = weights or []
+                pairs = [
+                    pair for pair in zip(gradients, weights, strict=True) if pair[0] is not None
+                ]
+                outputs += [gradient for gradient, _ in pairs]
+                trained.extend(weight for _, weight in pairs)
+        return outputs
 
     twins = {id(one): _twin(one) for one in structure.optimizers.values() if not one.built}
     with _compat.pending_hidden(), _lent_cells(structure) as cells:
@@ -55,12 +70,12 @@ def trace_step(
                 graph = backends.current().trace_graph(function, batch, cells, engine)
         finally:
             _compat.set_added_losses(model, [])  # they are the trace's tensors
-        slots, others = _optimizer_bytes(structure, marker.updates, twins)
+        slots, others = _optimizer_bytes(structure, updated, twins)
     if len(walk(model).entries) > len(structure.entries):  # the trace built something
         return trace_step(model, step, skeleton, arrays, engine, laid_out)
 
     gradients = collections.defaultdict(list)
-    for weight, number in zip(reversed(marker.weights), reversed(graph.outputs), strict=False):
+    for weight, number in zip(reversed(trained), reversed(graph.outputs), strict=False):
         gradients[id(weight)].append(number)
     weights = [
         Weight(
@@ -77,39 +92,20 @@ def trace_step(
     return Problem(graph, rows, weights, marker.paths, others, engine, {})
 
 
-class _Marker(Watcher):
-    """Marks the layers' outputs, and takes the gradients in the optimizers' place."""
+class _Marker(Interceptor):
+    """Names the layers' outputs in the graph."""
 
-    def __init__(self, structure: Structure, laid_out: Collection[str]) -> None:
-        super().__init__(structure)
+    def __init__(self, laid_out: Collection[str]) -> None:
         self._laid_out = laid_out
-        self._model = structure.layers["."]
-        self._gradients: list[tuple[Any, keras.Variable]] = []
         self.paths: dict[str, str] = {}
-        self.updates: dict[int, list[keras.Variable]] = {}
-        self.weights: list[keras.Variable] = []
 
-    def output(self, trace: Trace, layer: keras.Layer, name: str | None, tensor: Any) -> Any:
+    def layer_output(self, trace: Trace, output: Output) -> None:
+        name, tensor = output.name, output.tensor
         if name is None or not tensor.shape or not keras.backend.is_float_dtype(tensor.dtype):
-            return tensor
-        if self.is_done(tensor) and self.keys[id(layer)] not in self._laid_out:
-            return tensor
-        self.paths[name] = _compat.layer_path(layer)
-        return trace.mark(tensor, name)
-
-    def takes_update(self, optimizer: keras.Optimizer, gradients: Any, weights: Any) -> bool:
-        if weights is None:
-            known = _compat.optimized_variables(optimizer)
-            weights = known if optimizer.built else self._model.trainable_variables
-        self.updates[id(optimizer)] = weights = list(weights)
-        pairs = zip(gradients, weights, strict=True)
-        self._gradients += [pair for pair in pairs if pair[0] is not None]
-        return True
-
-    def take_gradients(self) -> list[Any]:
-        pairs, self._gradients = self._gradients, []
-        self.weights = [weight for _, weight in pairs]
-        return [gradient for gradient, _ in pairs]
+            return
+        if not output.is_laid_out or layer_of(name) in self._laid_out:
+            self.paths[name] = _compat.layer_path(output.layer)
+            output.tensor = trace.mark(tensor, name)
 
 
 @contextlib.contextmanager
@@ -147,7 +143,7 @@ def _twin(optimizer: keras.Optimizer) -> keras.Optimizer:
 
 
 def _optimizer_bytes(
-    structure: Structure, updates: dict[int, list[keras.Variable]], twins: dict[int, Any]
+    structure: Structure, updates: dict[int, Sequence[keras.Variable]], twins: dict[int, Any]
 ) -> tuple[collections.Counter[int], int]:
     """The bytes of the slots that are laid out with each weight, by id, and of all other state."""
     state = [(e.variable, e.weight) for e in structure.entries if e.role != "weight"]

@@ -44,8 +44,8 @@ def peak_flops(session: Session) -> float:
         return [ops.max(ops.cast(x, "float32"))]
 
     one = np.ones((), "float32")
-    batch = Batch((Spec((), one.dtype),), None, session.plan.mesh, (), [one])
-    program, times = backend.compile(products, batch, [], session.engine), []
+    batch = Batch((Spec((), one.dtype),), None, session.state.plan.mesh, (), [one])
+    program, times = backend.compile(products, batch, [], session.state.engine), []
     cluster.announce("measuring the devices")
     for _ in range(_RUNS):
         run, start = program.bind([one]), time.perf_counter()

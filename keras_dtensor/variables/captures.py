@@ -5,15 +5,12 @@ TensorFlow captures these by itself. JAX would freeze their values, and leak its
 
 from __future__ import annotations
 
-import contextlib
-import threading
-from collections.abc import Iterator
 from typing import Any
 
 import keras
 import numpy as np
 
-from .. import _compat, backends, cluster
+from .. import _compat, backends, cluster, context
 from ..backends.protocols import Spec, tracing
 from ..backends.storage import transfer
 from ..sharding import Layout, Mesh, blocks
@@ -48,11 +45,13 @@ class _Copy:
             _compat.set_plain_value(self.variable, self._value)
 
 
-class Captures:
+class Captures(context.Interceptor):
     """The ordinary variables of one step. Without a `mesh`, the step is only traced.
 
     Each is a constant of the program until it changes, and from then on a part of its state.
     """
+
+    per_device = True
 
     def __init__(self, mesh: Mesh | None = None) -> None:
         self._mesh = mesh
@@ -63,15 +62,12 @@ class Captures:
         # Whether the trace assigned a variable that it made. If that lives on, so must the value.
         self.needs_another_trace = False
 
-    @contextlib.contextmanager
-    def recording(self) -> Iterator[None]:
+    def begin(self) -> None:
         self._constants.clear()
-        self.needs_another_trace, _active.captures = False, self
-        try:
-            yield
-        finally:
-            _active.captures = None
-            self._local.clear()
+        self.needs_another_trace = False
+
+    def end(self) -> None:
+        self._local.clear()
 
     def read(self, variable: keras.Variable, value: Any) -> Any:
         if (trace := tracing.current) is None or value is None:
@@ -119,20 +115,13 @@ class Captures:
             copy.store()
 
 
-class _Active(threading.local):
-    captures: Captures | None = None
-
-
-_active = _Active()
-
-
 def _get(variable: keras.Variable) -> Any:
-    value = _compat.plain_value(variable)
-    return value if _active.captures is None else _active.captures.read(variable, value)
+    value, captures = _compat.plain_value(variable), context.find(Captures)
+    return value if captures is None else captures.read(variable, value)
 
 
 def _set(variable: keras.Variable, value: Any) -> None:
-    if _active.captures is None or not _active.captures.write(variable, value):
+    if (captures := context.find(Captures)) is None or not captures.write(variable, value):
         _compat.set_plain_value(variable, value)
 
 

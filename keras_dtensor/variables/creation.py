@@ -4,37 +4,39 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 
 from .. import _compat, backends
 from ..backends import tensors
-from ..backends.protocols import tracing
-from ..parallel import implied, planning
-from ..parallel.distributions import Distribution, Weight, active
-from ..parallel.planning import ORIGIN, OWN_AXES, Origin
-from ..sharding import Layout
+from ..backends.aliases import Function
+from ..backends.protocols import Trace, tracing
+from ..context import Interceptor, Local, Update
+from ..sharding import Layout, Mesh
 from ..sharding.layout import parse_axes
-from . import scopes, tables
+from . import scopes
 from . import variable as variables
-from .variable import is_sharded, shape_of
+from .variable import ORIGIN, OWN_AXES, is_sharded
 
 # On a variable that has no value yet: what was known when it was constructed.
 _BIRTH = "_dtensor_birth"
 
 
-class _Slot(threading.local):
-    weight: keras.Variable | None = None
+class Birth(NamedTuple):
+    """In whose name scopes a variable was made, the weight whose slot it is, and its own mesh."""
+
+    creators: list[Any]
+    weight: keras.Variable | None
+    mesh: Mesh | None
 
 
-class _Weightless(threading.local):
-    on = False
+# Gives a new variable's layout and its `Origin`, or None to leave it ordinary.
+Decide = Callable[[keras.Variable, Birth], tuple[Layout, object] | None]
 
-
-_slot, _weightless = _Slot(), _Weightless()
+_slot_of: Local[keras.Variable | None] = Local(None)
+_weightless = Local(False)
 
 
 @contextlib.contextmanager
@@ -44,25 +46,22 @@ def weightless() -> Iterator[None]:
     They are initialised, shard by shard, when the model is given a distribution.
     """
     backends.current()
-    outer, _weightless.on = _weightless.on, True
-    try:
+    with _weightless.set_to(True):
         yield
-    finally:
-        _weightless.on = outer
 
 
 def _stays_empty(variable: keras.Variable) -> bool:
     creators = vars(variable).get(_BIRTH, [[]])[0]
     is_small = creators and isinstance(creators[-1], keras.random.SeedGenerator | keras.Metric)
-    return _weightless.on and not is_small and bool(variable.shape)
+    return _weightless.value and not is_small and bool(variable.shape)
 
 
-def late_value(stock: Callable[..., None]) -> Callable[..., None]:
+def late_value(stock: Function) -> Function:
     """Wraps the method that initialises a variable which Keras had put off."""
     return lambda self: None if _stays_empty(self) else stock(self)
 
 
-def constructor(stock: Callable[..., None]) -> Callable[..., None]:
+def constructor(stock: Function) -> Function:
     """Wraps `Variable.__init__`. Keras may put initialisation off until the context is gone."""
 
     def __init__(self: keras.Variable, *args: Any, layout: Any = None, **kwargs: Any) -> None:
@@ -70,12 +69,12 @@ def constructor(stock: Callable[..., None]) -> Callable[..., None]:
         if isinstance(layout, Layout | tuple):
             setattr(self, OWN_AXES, parse_axes(layout))
             layout = None
-        elif isinstance(layout, keras.distribution.TensorLayout) and _slot.weight is None:
+        elif isinstance(layout, keras.distribution.TensorLayout) and _slot_of.value is None:
             setattr(self, OWN_AXES, parse_axes(layout.axes))
         if layout is not None:
             kwargs["layout"] = layout
-        setattr(self, _BIRTH, (_compat.creators(), _slot.weight, mesh))
-        if _slot.weight is None and (settings := scopes.current()) != scopes.NONE:
+        setattr(self, _BIRTH, Birth(_compat.creators(), _slot_of.value, mesh))
+        if _slot_of.value is None and (settings := scopes.current()) != scopes.NONE:
             scopes.remember(self, settings)
             if settings.prefix:
                 given = inspect.signature(stock).bind(self, *args, **kwargs)
@@ -88,24 +87,27 @@ def constructor(stock: Callable[..., None]) -> Callable[..., None]:
     return __init__
 
 
-def first_value(stock: Callable[..., None], *, from_initializer: bool) -> Callable[..., None]:
-    """Wraps the two methods through which Keras gives a variable its first value."""
+def first_value(stock: Function, decide: Decide, lazy: bool = False) -> Function:
+    """Wraps the two methods through which Keras gives a variable its first value.
+
+    The `lazy` one takes an initialiser.
+    """
 
     def initialize(self: keras.Variable, value: Any) -> None:
-        if from_initializer and _stays_empty(self):
+        if lazy and _stays_empty(self):
             _compat.leave_pending(self, value)
             return
         birth = vars(self).pop(_BIRTH, None)
         try:
             with _outside_trace():
-                if birth and not from_initializer:
+                if birth and not lazy:
                     _compat.set_shape(self, value.shape)
-                decided = birth and _decide(self, *birth)
+                decided = birth and decide(self, birth)
                 if not decided:
                     stock(self, value)
                     return
                 layout, origin = decided
-                if from_initializer:
+                if lazy:
                     variables.start_from_initializer(self, layout, value)
                 else:
                     variables.start_from_value(self, layout, value)
@@ -117,7 +119,7 @@ def first_value(stock: Callable[..., None], *, from_initializer: bool) -> Callab
     return initialize
 
 
-def slot_maker(stock: Callable[..., Any]) -> Callable[..., Any]:
+def slot_maker(stock: Function) -> Function:
     """Wraps `Optimizer.add_variable_from_reference`."""
 
     def add(self: keras.Optimizer, reference_variable: Any, *args: Any, **kwargs: Any) -> Any:
@@ -130,58 +132,24 @@ def slot_maker(stock: Callable[..., Any]) -> Callable[..., Any]:
     return add
 
 
-@contextlib.contextmanager
-def slots_of(weight: Any) -> Iterator[None]:
+def slots_of(weight: keras.Variable) -> contextlib.AbstractContextManager[None]:
     """Variables made inside are laid out as the optimizer's state for `weight`."""
-    _slot.weight = weight
-    try:
-        yield
-    finally:
-        _slot.weight = None
+    return _slot_of.set_to(weight)
 
 
-def gradient_receiver(stock: Callable[..., Any]) -> Callable[..., Any]:
-    """Wraps `Optimizer.apply`, so that a build that assigns slots really does, and only once."""
+class OptimizerBuilds(Interceptor):
+    """Builds an optimizer outside the trace, so that a build that assigns slots does so once."""
 
-    def apply(self: keras.Optimizer, grads: Any, trainable_variables: Any = None) -> Any:
-        if tracing.current is not None and not self.built and trainable_variables is not None:
-            trainable_variables = list(trainable_variables)
+    per_device = True
+
+    def update(self, trace: Trace, apply: Callable[[Update], Any], update: Update) -> Any:
+        optimizer, _, weights, state = update
+        if not optimizer.built and weights is not None and state is None:
+            update = update._replace(weights=list(weights))
             if not _compat.in_stateless_scope():
                 with _outside_trace():
-                    self.build(trainable_variables)
-        return stock(self, grads, trainable_variables)
-
-    return apply
-
-
-def _decide(
-    variable: keras.Variable, creators: list[Any], weight: Any, mesh: Any
-) -> tuple[Layout, Origin] | None:
-    distribution = active.distribution
-    if is_sharded(weight):
-        distribution = getattr(weight, ORIGIN).distribution
-        about = Weight(None, weight.path, shape_of(weight))
-        if hasattr(weight, tables.IS_TABLE):
-            layout = tables.slot_layout(weight.layout, shape_of(variable))
-        else:
-            layout = planning.slot_layout(about, weight.layout, distribution)
-        return layout, Origin(distribution, f"follows {weight.path}")
-    if mesh is not None and (distribution is None or distribution.mesh != mesh):
-        distribution = Distribution(mesh)
-    creator = creators[-1] if creators else None
-    settings, is_state = scopes.of(variable), isinstance(creator, keras.Optimizer | keras.Metric)
-    wants_one = settings.devices or settings.view == scopes.CONSISTENT
-    if distribution is None and wants_one and not is_state:
-        distribution = implied.distribution([settings])
-    # A seed may be meant for an input pipeline; it moves when a model that owns it runs.
-    if distribution is None or isinstance(creator, keras.random.SeedGenerator):
-        return None
-    if is_state:
-        rank = len(shape_of(variable))
-        return Layout.replicated(distribution.mesh, rank), Origin(distribution, "replication")
-    layers = [layer for layer in creators if isinstance(layer, keras.Layer)]
-    layout, source = planning.weight_layout(variable, layers, distribution)
-    return layout, Origin(distribution, source)
+                    optimizer.build(update.weights)
+        return apply(update)
 
 
 @contextlib.contextmanager

@@ -13,7 +13,6 @@ import functools
 import itertools
 import math
 import operator
-import threading
 import warnings
 from collections.abc import Callable
 from numbers import Real
@@ -24,6 +23,7 @@ import numpy as np
 
 from .. import cluster
 from ..backends.storage import transfer
+from ..context import Local
 from ..sharding import blocks
 from ..sharding.blocks import Shard, Source
 from ..sharding.layout import Index, Shape
@@ -66,11 +66,8 @@ class Draw:
     __radd__ = __add__
 
 
-class _Describing(threading.local):
-    draws: list[Draw] | None = None
-
-
-_describing = _Describing()
+# What the initialiser that is being described has drawn.
+_draws: Local[list[Draw] | None] = Local(None)
 
 
 def describing(kind: str, stock: Callable[..., Any]) -> Callable[..., Any]:
@@ -89,10 +86,10 @@ def describing(kind: str, stock: Callable[..., Any]) -> Callable[..., Any]:
     describe: Callable[..., Draw] = uniform if kind == "uniform" else normal
 
     def draw(*args: Any, **kwargs: Any) -> Any:
-        if _describing.draws is None:
+        if _draws.value is None:
             return stock(*args, **kwargs)
-        _describing.draws.append(describe(*args, **kwargs))
-        return _describing.draws[-1]
+        _draws.value.append(describe(*args, **kwargs))
+        return _draws.value[-1]
 
     return draw
 
@@ -106,13 +103,10 @@ def source_for(initializer: Any, path: str, shape: Shape, dtype: np.dtype, split
         return lambda index: np.broadcast_to(np.full((), constant, dtype), blocks.extent(index))
 
     value = None
-    draws = _describing.draws = []
-    try:
-        # It fails if it computes with a Draw; a fault of its own shows on the second call.
-        with contextlib.suppress(Exception):
-            value = initializer(shape, dtype=dtype.name)
-    finally:
-        _describing.draws = None
+    draws: list[Draw] = []
+    # It fails if it computes with a Draw; a fault of its own shows on the second call.
+    with _draws.set_to(draws), contextlib.suppress(Exception):
+        value = initializer(shape, dtype=dtype.name)
     if isinstance(value, Draw) and value.shape == shape:
         seed = cluster.of_process_0(f"making a variable of shape {shape}", _seed_words(value.seed))
         return functools.partial(_drawn_block, value, seed, dtype)

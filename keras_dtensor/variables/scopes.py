@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
 
-from .. import _compat
+from .. import _compat, patching
+from ..context import Local
 from ..sharding import Mesh, sites
 from ..sharding.sites import Devices
 
@@ -42,35 +42,29 @@ class Settings:
 
 NONE = Settings()
 
-# Until the first scope is opened, nothing needs looking up.
-used = False
+# The innermost scope, and how many layers were building or running when it was opened.
+_open = Local((NONE, 0))
 
 
-class _Open(threading.local):
-    settings = NONE
-    # How many layers were building or running when it was opened.
-    depth = 0
-
-
-_open = _Open()
+def is_used() -> bool:
+    """Until the first scope is opened, nothing needs looking up."""
+    return patching.is_used(patching.SCOPES)
 
 
 @contextlib.contextmanager
 def opened(settings: Settings) -> Iterator[None]:
-    global used
-    used, outer, callers = True, (_open.settings, _open.depth), _compat.creators()
+    patching.use(patching.SCOPES)
+    callers = _compat.creators()
     if callers and settings.distributes:
         vars(callers[-1])[_OPENED] = settings.within(vars(callers[-1]).get(_OPENED, NONE))
-    _open.settings, _open.depth = settings.within(current()), len(callers)
-    try:
+    with _open.set_to((settings.within(current()), len(callers))):
         yield
-    finally:
-        _open.settings, _open.depth = outer
 
 
 def current() -> Settings:
     """A layer that is building or running brings its own scopes with it."""
-    return along(_compat.creators()[_open.depth :], _open.settings) if used else NONE
+    settings, depth = _open.value
+    return along(_compat.creators()[depth:], settings) if is_used() else NONE
 
 
 def along(things: Sequence[Any], outer: Settings = NONE) -> Settings:
@@ -91,17 +85,17 @@ def remember(thing: Any, settings: Settings) -> None:
 
 def for_new_operation() -> Settings:
     """What a layer makes while it builds gets that layer's scopes, not those around the build."""
-    if not used:
-        return NONE
-    builders = _compat.creators()[_open.depth :]
-    return along(builders, NONE if builders else _open.settings)
+    settings, depth = _open.value
+    builders = _compat.creators()[depth:]
+    return along(builders, NONE if builders else settings)
 
 
 def adopt(operation: keras.Operation) -> None:
     """A layer that is wired into a graph in a scope takes the settings that it lacks."""
-    if _open.settings.distributes and _compat.creators()[_open.depth :] == [operation]:
+    settings, depth = _open.value
+    if settings.distributes and _compat.creators()[depth:] == [operation]:
         own = of(operation)
-        remember(operation, dataclasses.replace(own.within(_open.settings), prefix=own.prefix))
+        remember(operation, dataclasses.replace(own.within(settings), prefix=own.prefix))
 
 
 def parts(layer: keras.Layer) -> Iterator[Any]:
@@ -114,7 +108,7 @@ def parts(layer: keras.Layer) -> Iterator[Any]:
 
 def found_in(layer: keras.Layer) -> list[Settings]:
     """The placements and views of a model."""
-    if not used:
+    if not is_used():
         return []
     every = (vars(part).get(name, NONE) for part in parts(layer) for name in (_RECORD, _OPENED))
     return [settings for settings in every if settings.distributes]
@@ -122,7 +116,7 @@ def found_in(layer: keras.Layer) -> list[Settings]:
 
 def strip(layer: keras.Layer) -> None:
     """Forget placements and views. Names stay as they are."""
-    for part in parts(layer) if used else ():
+    for part in parts(layer) if is_used() else ():
         vars(part).pop(_OPENED, None)
         remember(part, Settings(prefix=of(part).prefix))
 

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
 
-from .. import _compat
-from ..parallel.distributions import Choice
-from ..sharding import Layout, Mesh
+from .. import _compat, patching
+from ..sharding import Layout
 from ..sharding.layout import Shape
 from .scopes import bare_name
 
@@ -19,13 +17,11 @@ IS_TABLE = "_dtensor_is_table"
 # On an optimizer's slot: the table that it is for.
 SLOT_OF = "_dtensor_slot_of"
 
-_alive: weakref.WeakSet[TableLayer] = weakref.WeakSet()
-
 
 class TableLayer(keras.Layer):
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        _alive.add(self)
+        patching.use(patching.TABLES)
 
     def _splits(self) -> Mapping[str, int | None]:
         """For each table's variable, by name, the dimension to split."""
@@ -37,20 +33,13 @@ class TableLayer(keras.Layer):
 
 
 def layers_in(model: keras.Layer) -> list[TableLayer]:
-    found = _compat.all_layers(model) if _alive else ()
+    found = _compat.all_layers(model) if patching.is_used(patching.TABLES) else ()
     return [layer for layer in found if isinstance(layer, TableLayer)]
 
 
 def is_table(variable: keras.Variable, layers: Sequence[keras.Layer]) -> bool:
     owner = layers[-1] if layers else None
     return isinstance(owner, TableLayer) and bare_name(variable) in owner._splits()
-
-
-def usual_choice(variable: keras.Variable, owner: TableLayer, mesh: Mesh) -> Choice:
-    """A table that is split at all is split over every device."""
-    dimension = owner._splits()[bare_name(variable)]
-    axes = [mesh.axis_names if d == dimension else None for d in range(2)]
-    return Choice(Layout(axes, mesh).axes, "ShardedEmbedding", may_pad=True)
 
 
 def slot_layout(table: Layout, shape: Shape) -> Layout:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import functools
 import math
-import threading
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -14,7 +13,7 @@ import keras
 import ml_dtypes
 import numpy as np
 
-from .. import _compat, backends, cluster
+from .. import _compat, backends, cluster, context
 from ..backends import tensors
 from ..backends.protocols import Spec, tracing
 from ..backends.storage import leading, transfer
@@ -25,18 +24,15 @@ from ..sharding.blocks import Source
 from ..sharding.layout import Index, Shape, as_layout
 from . import initializers
 
+# On a variable: the axes given as `layout=` when it was made.
+OWN_AXES = "_dtensor_axes"
+# On a sharded variable: the distribution that placed it, as an `Origin`.
+ORIGIN = "_dtensor_origin"
+
 _OPERATORS = (
     "getitem neg pos abs invert round eq ne lt le gt ge add radd sub rsub mul rmul truediv "
     "rtruediv floordiv rfloordiv mod rmod pow rpow matmul rmatmul and rand or ror xor rxor"
 )
-
-
-class _Reading(threading.local):
-    # What a step's layers get in place of a variable's value.
-    through: Callable[[keras.Variable, Any], Any] | None = None
-
-
-reading = _Reading()
 
 
 class Variable(_compat.StoredElsewhere):
@@ -66,8 +62,7 @@ class Variable(_compat.StoredElsewhere):
         """The up-to-date `jax.Array` or `DVariable`."""
         if "cell" not in vars(self):
             return super().value
-        value = self._seen(self._load)
-        return value if reading.through is None else reading.through(self, value)
+        return context.weight_read(self, self._seen(self._load))
 
     def local_shards(self) -> list[tuple[Index, np.ndarray]]:
         """For each of this process's devices, a copy of its block (padded) and where it lies."""
@@ -121,9 +116,8 @@ class Variable(_compat.StoredElsewhere):
     def __tf_tensor__(self, dtype: Any = None, name: Any = None) -> Any:
         stand_in: Any = SimpleNamespace(value=self._operand())
         tensor = keras.Variable.__tf_tensor__(stand_in, dtype, name)
-        if tensor is stand_in.value or reading.through is None:
-            return tensor
-        return reading.through(self, tensor)  # a `tf.Variable` can't be laid out until it is read
+        # A `tf.Variable` can't be laid out until it is read.
+        return tensor if tensor is stand_in.value else context.weight_read(self, tensor)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.numpy(), dtype)

@@ -11,7 +11,7 @@ from keras import layers
 
 import keras_dtensor as kd
 from keras_dtensor.backends.xla import executor
-from keras_dtensor.training import session
+from keras_dtensor.training import compiler
 
 from ..support import MESHES, assert_same_state, integers, megatron, mlp, normal
 
@@ -73,7 +73,7 @@ def test_a_dropout_mask_is_made_in_shards(compiled):
 
 
 def test_a_costly_short_batch_is_reported_before_the_first_step(monkeypatch):
-    monkeypatch.setattr(session, "SHORT_BATCH_BYTES", 0)
+    monkeypatch.setattr(compiler, "SHORT_BATCH_BYTES", 0)
     merge = layers.Lambda(lambda x: keras.ops.reshape(x, (-1, 64)))
     model = keras.Sequential(
         [keras.Input((32, 64)), merge, layers.Dense(512, "tanh"), layers.Dense(1)]

@@ -82,7 +82,7 @@ def axes(plan):
 
 def program(model):
     """The first step compiled for the model's present plan."""
-    first = next(iter(model._dtensor_session._programs.values())).program
+    first = next(iter(model._dtensor_session.programs.values())).program
     return getattr(first, "first", first)
 
 

@@ -34,6 +34,14 @@ def test_version_1_files_train_like_one_device():
     ]
 
 
+def test_a_plan_of_version_2_trains_like_one_device():
+    plan = kd.Plan.load(HERE / "plan_v2.json")
+    assert (plan.roles, plan.options.sequence_parallel) == (("fsdp", "tensor"), True)
+    model = assert_fits_like_stock(lambda: mlp("adam"), plan, normal(11, 8), normal(11, 4), 4)
+    kernel = kd.plan(model).placements[0]
+    assert (kernel.layout.axes, kernel.compute.axes) == (("batch", "model"), (None, "model"))
+
+
 def test_a_plan_survives_its_file_an_edit_and_becoming_rules(tmp_path):
     model = wide("adam")
     model.fit(*rows(8), verbose=0, distribution=kd.AutoParallel(SQUARE))
@@ -69,10 +77,10 @@ def test_any_layout_map_survives_its_file(data):
 @once
 @given(st.data())
 def test_a_damaged_plan_is_read_or_refused_but_never_crashes(data):
-    tree = node = json.loads(PLAN)
+    tree = node = json.loads((HERE / f"plan_v{data.draw(st.integers(1, 2))}.json").read_text())
     while True:
         key = data.draw(st.sampled_from(list(node if isinstance(node, dict) else range(len(node)))))
-        if not isinstance(node[key], dict | list) or data.draw(st.booleans()):
+        if not isinstance(node[key], dict | list) or not node[key] or data.draw(st.booleans()):
             break
         node = node[key]
     node[key] = data.draw(st.sampled_from([None, -1, 1.5, True, "", "x", [], [[1]], {}, 10**30]))
@@ -98,7 +106,10 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, encoding):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 1', '"version": 2', "version 2.*Upgrade"),
+        ('"version": 1', '"version": 3', "version 3.*Upgrade"),
+        ('"engine"', '"roles": {"model": "fsdp"}, "engine"', r'roles\["model"\].*batch_axes'),
+        ('"engine"', '"roles": {"batch": "rows"}, "engine"', "data, fsdp, tensor"),
+        ('"engine"', '"options": {"reduce_dtype": "int8"}, "engine"', "reduce_dtype.*bfloat16"),
         ("keras_dtensor.plan", "keras_dtensor.layout_map", "LayoutMap.load"),
         ('["model"]', '["modle"]', r'weights\["layers/0/weights/1"\].layout.*up/bias.*"modle"'),
         ('["model"]', '["model", null]', r'weights/1"\].layout.*2 entries'),

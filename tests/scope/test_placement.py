@@ -23,7 +23,7 @@ from .models import X, Y, assert_trains_alike, dense, devices_of, gradients, on,
 
 def stages_of(model):
     """Those of the last step that was compiled."""
-    program = list(session_of(model)._programs.values())[-1].program
+    program = list(session_of(model).programs.values())[-1].program
     return getattr(program, "first", program).stages
 
 

@@ -324,7 +324,7 @@ def test_shutting_tpus_down_drops_every_compiled_program(monkeypatch):
     kd.shutdown_tpu_system("resolver")
     own(ops.ones(2))
     assert resolvers == ["resolver"] if ON_TENSORFLOW else len(traces) == 2
-    assert not model._dtensor_session._programs
+    assert not model._dtensor_session.programs
     assert backends.is_running()
     assert_close(model.predict_on_batch(DATA[0]), expected, 0)
 

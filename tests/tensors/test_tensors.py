@@ -180,7 +180,7 @@ def test_relayout_in_a_layer_moves_data():
     def collectives(layout):
         model = kd.distribute(mlp(middle=[Moved(layout)]), kd.DataParallel(SQUARE))
         model.predict_on_batch(normal(8, 8))
-        (step,) = model._dtensor_session._programs.values()
+        (step,) = model._dtensor_session.programs.values()
         text = getattr(step.program, "first", step.program).compiled.as_text()
         return text.count("all-gather(")
 

@@ -11,6 +11,7 @@ import keras
 import numpy as np
 
 from ... import cluster
+from ...patching import Patch
 from ...sharding import Layout, Mesh, blocks
 from ...sharding.blocks import Source
 from ..aliases import ArrayLike, Tensor, Tree
@@ -28,6 +29,7 @@ from . import attention, stages, to_graph, tracer
 class Adapter:
     engines: tuple[str, ...] = ("xla",)
     builds_before_stepping = True
+    patches: Sequence[Patch] = (Patch(jax.nn, "dot_product_attention", attention.per_device),)
 
     def __init__(self, engine: str, virtual_cpus: int | None) -> None:
         if keras.config.is_nnx_enabled():
@@ -39,7 +41,6 @@ class Adapter:
         coordinator = cluster.job.servers[0] if cluster.job else None
         arrays.start("cpu" if virtual_cpus else None, virtual_cpus, coordinator)
         settings.start_cache()
-        self._unhook = attention.hook()
 
     def device_count(self) -> int:
         return len(arrays.devices())
@@ -125,7 +126,6 @@ class Adapter:
     def shutdown(self) -> None:
         jax.clear_caches()
         settings.stop_cache()
-        self._unhook()
 
 
 @contextmanager

@@ -6,7 +6,6 @@ its call holds an address, which keeps processes and the compile cache from agre
 
 from __future__ import annotations
 
-import functools
 import inspect
 import math
 from collections.abc import Callable
@@ -23,19 +22,16 @@ _HEADS = {"query": 2, "key": 2, "value": 2, "bias": 1, "mask": 1}
 _UNSUPPORTED = ("query_seq_lengths", "key_value_seq_lengths", "return_residual")
 
 
-def hook() -> Callable[[], None]:
-    """Returns what undoes it."""
-    stock = jax.nn.dot_product_attention
+def per_device(stock: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps `jax.nn.dot_product_attention`."""
 
-    @functools.wraps(stock)
     def attention(*args: Any, **kwargs: Any) -> Any:
         trace = tracing.current
         if isinstance(trace, JaxTrace) and kwargs.get("implementation") == "cudnn":
             return _by_parts(stock, trace.batch, inspect.signature(stock).bind(*args, **kwargs))
         return stock(*args, **kwargs)
 
-    jax.nn.dot_product_attention = attention
-    return functools.partial(setattr, jax.nn, "dot_product_attention", stock)
+    return attention
 
 
 def _by_parts(stock: Callable[..., Any], batch: Batch, call: inspect.BoundArguments) -> Any:

@@ -26,8 +26,6 @@ from ..xla import _compat, arrays, hosts
 # From this size on, copying once into the CPUs' own memory beats their collectives.
 DIRECT_BYTES = 2**20
 
-guarded = contextlib.nullcontext
-
 # Several of our meshes can stand for one of JAX's. This has the latest.
 _meshes: dict[Any, Mesh] = {}
 

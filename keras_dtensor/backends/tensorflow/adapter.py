@@ -15,7 +15,7 @@ import tensorflow as tf
 from tensorflow.experimental import dtensor
 
 from ... import _compat as keras_compat
-from ... import cluster
+from ... import cluster, patching
 from ...sharding import Layout, Mesh, blocks
 from ...sharding.blocks import Source
 from .. import has_jax
@@ -26,12 +26,14 @@ from ..protocols import Batch, Program, PureStep, Spec, StepFunction
 from ..storage.cell import Cell
 from . import _compat, arrays, stages, to_graph, tracer
 from .dtensor.executor import DTensorExecutor
+from .patches import PATCHES
 from .programs import GraphProgram, GraphStep
 from .stores import Absent, Identity, RemoteStore, VisibleStore, working_kind
 
 
 class Adapter:
     builds_before_stepping = False
+    patches: Sequence[patching.Patch] = PATCHES
 
     def __init__(self, engine: str, virtual_cpus: int | None) -> None:
         arrays.start(virtual_cpus)
@@ -47,7 +49,6 @@ class Adapter:
                     raise
                 self.engines = ("dtensor",)
                 warnings.warn(f"Using the dtensor engine: {error}", stacklevel=4)
-        self._unhook = tracer.watch_gradients()
 
     def _start_xla(self) -> None:
         from ..xla import arrays as xla_arrays
@@ -95,6 +96,8 @@ class Adapter:
             if keras_compat.in_symbolic_scope():
                 return _compat.empty_variable(cell.shape, cell.dtype, cell.identity.name, False)
             return Absent(cell)
+        if not keras_compat.in_symbolic_scope():  # the user's own ops may follow
+            patching.use(patching.TENSORS)
         variable = cell.store(VisibleStore).variable
         variable.cell = weakref.ref(cell)
         return variable
@@ -159,7 +162,6 @@ class Adapter:
         return to_graph.read(GraphStep(function, batch), batch, engine)
 
     def shutdown(self) -> None:
-        self._unhook()
         _compat.clear_kernels()
         if "xla" in self.engines:
             from ..xla import settings

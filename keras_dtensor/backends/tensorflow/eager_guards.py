@@ -2,37 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
-from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.experimental import dtensor
 
+from ..aliases import Function
 from ..tensors import default
-
-Function = Callable[..., Any]
 
 # So few integers may be a shape, which DTensor must be able to read.
 _FEW = 16
-
-
-@contextlib.contextmanager
-def guarded() -> Iterator[None]:
-    with contextlib.ExitStack() as undo:
-        for owner, name, wrap in (
-            (tf.Tensor, "__getitem__", _indexer),
-            (tf.Variable, "__getitem__", _indexer),
-            (tf, "boolean_mask", _masker),
-            (tf, "constant", _replicator),
-            (tf, "convert_to_tensor", _replicator),
-            (tf.GradientTape, "gradient", _differentiator),
-        ):
-            stock = getattr(owner, name)
-            undo.callback(setattr, owner, name, stock)
-            setattr(owner, name, functools.wraps(stock)(wrap(stock)))
-        yield
 
 
 def is_on_mesh(value: Any) -> bool:
@@ -50,7 +29,7 @@ def _whole(value: Any) -> Any:
     return dtensor.relayout(value, dtensor.Layout.replicated(mesh, value.shape.rank))
 
 
-def _indexer(stock: Function) -> Function:
+def indexer(stock: Function) -> Function:
     """DTensor would reverse, or mask, each shard on its own."""
 
     def is_risky(part: Any) -> bool:
@@ -68,14 +47,14 @@ def _indexer(stock: Function) -> Function:
     return index
 
 
-def _masker(stock: Function) -> Function:
+def masker(stock: Function) -> Function:
     def mask(tensor: Any, mask: Any, *args: Any, **kwargs: Any) -> Any:
         return stock(_whole(tensor), _whole(mask), *args, **kwargs)
 
     return mask
 
 
-def _replicator(stock: Function) -> Function:
+def replicator(stock: Function) -> Function:
     """Under `run_on`, DTensor itself replicates only scalars, strings and a few integers."""
 
     def convert(value: Any, *args: Any, **kwargs: Any) -> Any:
@@ -95,7 +74,7 @@ def _replicator(stock: Function) -> Function:
     return convert
 
 
-def _differentiator(stock: Function) -> Function:
+def differentiator(stock: Function) -> Function:
     """A tape would start from an ordinary 1, which soon fails to mix with DTensors."""
 
     def gradient(

@@ -21,7 +21,7 @@ from . import _compat, arrays, eager_guards
 
 _DRAW = re.compile("Random|TruncatedNormal")
 
-guarded, wait = eager_guards.guarded, _compat.wait
+wait = _compat.wait
 
 
 def target(layout: Layout, given: LayoutLike = None) -> Target:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import inspect
 import json
 from collections.abc import Callable, Sequence
@@ -138,27 +136,17 @@ class GraphTrace:
         return [*self.effects.patch_tensors(), *bad_values, *outputs]
 
 
-def watch_gradients() -> Callable[[], None]:
-    """End a trace that asks for the gradient of a bypassed tensor. Returns what undoes this."""
-    undo = contextlib.ExitStack()
+def bypass_guard(sources: str, stock: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps a function that takes gradients, to end a trace that wants a bypassed tensor's."""
 
-    def guard(owner: Any, name: str, sources: str) -> None:
-        stock = getattr(owner, name)
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        if tracing.current is not None and (bypassed := tracing.current.effects.bypassed):
+            wanted = inspect.signature(stock).bind(*args, **kwargs).arguments[sources]
+            if set(map(id, bypassed)) & set(map(id, tf.nest.flatten(wanted))):
+                raise Bypassed
+        return stock(*args, **kwargs)
 
-        @functools.wraps(stock)
-        def guarded(*args: Any, **kwargs: Any) -> Any:
-            if tracing.current is not None and (bypassed := tracing.current.effects.bypassed):
-                wanted = inspect.signature(stock).bind(*args, **kwargs).arguments[sources]
-                if set(map(id, bypassed)) & set(map(id, tf.nest.flatten(wanted))):
-                    raise Bypassed
-            return stock(*args, **kwargs)
-
-        setattr(owner, name, guarded)
-        undo.callback(setattr, owner, name, stock)
-
-    guard(tf.GradientTape, "gradient", "sources")
-    guard(tf, "gradients", "xs")
-    return undo.close
+    return guarded
 
 
 def tap(anchor: Any, tensors: Sequence[Any], receive: Callable[[list[Any]], Any]) -> list[Any]:

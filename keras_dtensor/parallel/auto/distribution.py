@@ -17,8 +17,9 @@ from ...sharding.plan import layer_of
 from ...sharding.sizes import parse_bytes, show_bytes
 from ...variables import annotating
 from ...variables.structure import Structure
+from ...variables.variable import OWN_AXES
 from .. import planning
-from ..distributions import Choice, Distribution, FullySharded, ModelParallel, Weight, resolve
+from ..distributions import Choice, Distribution, FullySharded, ModelParallel, Planned, Weight
 
 if TYPE_CHECKING:
     from ...planner.search import Limits, Search
@@ -55,13 +56,12 @@ class AutoParallel(FullySharded):
             raise ValueError(f'objective is "time" or "traffic"; got {objective!r}.')
         if devices is not None and (not isinstance(devices, Integral) or devices < 1):
             raise ValueError(f"devices is how many to plan for, such as 256; got {devices!r}.")
-        self._rules = None if layout_map is None else ModelParallel(layout_map)
-        given = mesh or (self._rules and self._rules.mesh)
+        rules = None if layout_map is None else ModelParallel(layout_map)
+        given = mesh or (rules and rules.mesh)
         super().__init__(given or Mesh({"batch": devices or -1}), remat=remat)
-        if self._rules and self._rules.mesh != self.mesh:
+        if rules and rules.mesh != self.mesh:
             raise LayoutError(
-                f"the layout_map is on {self._rules.mesh}, but mesh= is {self.mesh}. "
-                "Leave mesh= out."
+                f"the layout_map is on {rules.mesh}, but mesh= is {self.mesh}. Leave mesh= out."
             )
         if devices not in (None, self.mesh.size):
             raise LayoutError(f"{self.mesh} does not have {devices} devices. Leave devices= out.")
@@ -80,15 +80,19 @@ class AutoParallel(FullySharded):
     def _limit(self) -> int:
         backend = backends.current()
         named = self.profile.memory if self._profile is not None else None
-        if found := self.memory_limit or named or backend.device_memory() or self.profile.memory:
+        own = self.memory_limit and parse_bytes(self.memory_limit, "memory_limit")
+        if found := own or named or backend.device_memory() or self.profile.memory:
             return found
         physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
         return physical * cluster.size() // backend.device_count()
 
     def _candidates(self, structure: Structure) -> Iterator[Distribution]:
         """For each mesh to try, the distribution that has the user's own layouts alone."""
+        if self.layout_map is not None:
+            yield ModelParallel(self.layout_map)
+            return
         if self._shape_is_given:
-            yield self._rules or Distribution(self.mesh)
+            yield Distribution(self.mesh)
             return
         named = _annotated_axes(structure)
         batch = "data" if "data" in named and "batch" not in named else "batch"
@@ -104,9 +108,10 @@ class AutoParallel(FullySharded):
                 candidate = Distribution(Mesh({batch: size // parts, model: parts}))
                 yield candidate._as_default() if self._is_default else candidate
 
-    def _following(self, plan: Plan) -> Distribution:
-        """The distribution that applies one of its plans."""
-        return resolve(plan)._as_default() if self._is_default else resolve(plan)
+    def _settings(self) -> tuple[object, ...]:
+        """A snapshot of the attributes that a plan depends on."""
+        rules = [(key, tuple(x.axes)) for key, x in (self.layout_map or {}).items()]
+        return self.memory_limit, self.objective, self.profile, rules, self._options()
 
 
 def profile_for(given: DeviceProfile | str | None) -> DeviceProfile:
@@ -133,15 +138,11 @@ def own_plans(auto: AutoParallel, structure: Structure, engine: str) -> list[Pla
     return [p for p, own in zip(plans, kept, strict=True) if own == most or not auto._is_default]
 
 
-def estimated(
-    plan: Plan, problem: Problem, profile: DeviceProfile, sequence_parallel: bool = False
-) -> Plan:
-    """A plan that the planner did not make, with what it is expected to cost.
-
-    Only with `sequence_parallel` does the step lay out outputs that the plan does not list.
-    """
+def estimated(plan: Plan, problem: Problem, profile: DeviceProfile) -> Plan:
+    """A plan that the planner did not make, with what it is expected to cost."""
     fixed = _constrained(problem, plan, plan.placements)
-    fixed = dataclasses.replace(fixed, whole=True, constrains=sequence_parallel)
+    # Only with sequence parallelism does the step lay out outputs that the plan does not list.
+    fixed = dataclasses.replace(fixed, whole=True, constrains=plan.options.sequence_parallel)
     search = _search(fixed, [Grid(plan.mesh, plan.batch_axes)], profile)
     outdated = plan.estimate.repeated if plan.estimate else ()
     return dataclasses.replace(
@@ -229,23 +230,24 @@ class Chooser:
         for placement in (p for p in own.placements if p.role == "weight"):
             layout, slots, gradient = (Layout(x, mesh) for x in solution.weights[placement.key])
             source = placement.source if placement.key in self._fixed else SOURCE
-            weights.append(
-                dataclasses.replace(
-                    placement, layout=layout, slots=slots, gradient=gradient, source=source
-                )
-            )
+            stored = dataclasses.replace(placement, layout=layout, compute=layout, source=source)
+            weights.append(dataclasses.replace(stored, slots=slots, gradient=gradient))
         theirs = dict(own.outputs)
         ours = [(key, x) for key, x in solution.outputs.items() if layer_of(key) not in theirs]
         draft = dataclasses.replace(
             own,
             batch_axes=solution.grid.batch_axes,
+            roles=(),
+            options=dataclasses.replace(self._auto._options(), finds_remat=False),
             placements=tuple(weights),
             outputs=(*own.outputs, *ours),
             remat=solution.remat,
             memory_limit=self.limit,
             estimate=solution.estimate,
         )
-        return planning.make_plan(self._structure, self._auto._following(draft), own.engine)
+        return planning.make_plan(
+            self._structure, Planned(draft, self._auto._is_default), own.engine
+        )
 
     def _refusal(self, smallest: Solution, needed: str) -> LayoutError:
         tensors, mesh = self._problem.graph.tensors, smallest.grid.mesh
@@ -296,5 +298,5 @@ def _annotated_axes(structure: Structure) -> set[str]:
     layouts = [
         x for layer in structure.layers.values() for x in annotating.layouts_of(layer).values()
     ]
-    layouts += [getattr(entry.variable, planning.OWN_AXES, ()) for entry in structure.entries]
+    layouts += [getattr(entry.variable, OWN_AXES, ()) for entry in structure.entries]
     return {name for axes in layouts for axis in axes for name in names_in(axis)}

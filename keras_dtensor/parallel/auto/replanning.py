@@ -10,10 +10,11 @@ from typing import Any
 from ... import cluster
 from ...planner.problem import Problem
 from ...sharding import Plan
+from ...sharding.estimate import Estimate
 from ...variables import annotating
 from ...variables.structure import Structure
 from ...variables.variable import shape_of
-from ..distributions import Distribution
+from ..distributions import Distribution, Planned
 from . import distribution
 from .distribution import AutoParallel, Chooser
 
@@ -25,12 +26,20 @@ GROWTH = 1.5
 
 class Replanner:
     def __init__(self, auto: AutoParallel) -> None:
-        self.auto = auto
+        self.auto, self._settings = auto, auto._settings()
         self._plan: Plan | None = None
         self._policy: Distribution = auto
         self._chooser: Chooser | None = None
         self._model: Hashable = None
         self._step, self._size = STEPS[0], 0
+
+    @property
+    def estimate(self) -> Estimate | None:
+        return self._plan.estimate if self._plan else None
+
+    def serves(self, distribution: Distribution) -> bool:
+        """Whether its plans are for `distribution`, with the attributes that it has now."""
+        return distribution is self.auto and self._settings == self.auto._settings()
 
     def policy(self, structure: Structure) -> Distribution:
         """The plan, or the provisional layouts if the model has changed since."""
@@ -56,7 +65,7 @@ class Replanner:
         self._step, self._size = step, _size(arrays)
 
     def compiled(self, step: str, needed: int) -> bool:
-        """Hear the compiler's figure. Returns whether there is a new plan, which needs less."""
+        """Record the compiled step's memory, and return whether a smaller plan was needed."""
         if step != self._step or self._chooser is None or self._plan is None:
             return False
         if needed > self._chooser.limit:
@@ -82,7 +91,7 @@ class Replanner:
         self._keep(plan)
 
     def _keep(self, plan: Plan) -> None:
-        self._plan, self._policy = plan, self.auto._following(plan)
+        self._plan, self._policy = plan, Planned(plan, self.auto._is_default)
 
 
 def _size(arrays: Sequence[Any]) -> int:

@@ -1,0 +1,26 @@
+"""The patch table's rows for TensorFlow. None is in force before its feature is used."""
+
+from __future__ import annotations
+
+import functools
+
+import tensorflow as tf
+
+from ...patching import FUSED_LOSS, TENSORS, Patch
+from ..aliases import Function
+from . import eager_guards, tracer
+
+
+def _tape_gradient(stock: Function) -> Function:
+    return eager_guards.differentiator(tracer.bypass_guard("sources", stock))
+
+
+PATCHES = (
+    Patch(tf.Tensor, "__getitem__", eager_guards.indexer, (TENSORS,)),
+    Patch(tf.Variable, "__getitem__", eager_guards.indexer, (TENSORS,)),
+    Patch(tf, "boolean_mask", eager_guards.masker, (TENSORS,)),
+    Patch(tf, "constant", eager_guards.replicator, (TENSORS,)),
+    Patch(tf, "convert_to_tensor", eager_guards.replicator, (TENSORS,)),
+    Patch(tf.GradientTape, "gradient", _tape_gradient, (TENSORS, FUSED_LOSS)),
+    Patch(tf, "gradients", functools.partial(tracer.bypass_guard, "xs"), (FUSED_LOSS,)),
+)

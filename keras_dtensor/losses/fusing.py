@@ -1,0 +1,63 @@
+"""Notes which layer made each tensor of a step, so that a loss can compute its logits itself."""
+
+from __future__ import annotations
+
+from .. import backends, context, patching
+from ..backends.aliases import Tensor
+from ..backends.protocols import FREE, Trace, tracing
+from ..sharding import Layout, Plan
+from . import heads
+from .heads import Chunking, Head
+
+
+class Heads(context.Interceptor):
+    """`fuses` is None until a loss of this step asks for a head, since noting them takes time."""
+
+    def __init__(self, plan: Plan, rows: int | None, training: bool, fuses: bool | None) -> None:
+        self.fuses = fuses
+        self._over_rows = Layout((plan.batch_axes,), plan.mesh)
+        self._rows, self._training = rows, training
+        self._known: dict[int, tuple[Tensor, Head]] = {}
+
+    def end(self) -> None:
+        self._known.clear()
+
+    def layer_output(self, trace: Trace, output: context.Output) -> None:
+        if not self.fuses:
+            return
+        if head := heads.head_of(output.layer, *output.arguments, output.original):
+            self._known[id(output.original)] = output.original, head
+        if found := self._known.get(id(output.original)):
+            self._known[id(output.tensor)] = output.tensor, found[1]
+
+    def take(self, trace: Trace, logits: Tensor) -> Head | None:
+        if self.fuses is None:
+            self.fuses = True
+            raise context.Retrace
+        if id(logits) not in self._known:
+            return None
+        patching.use(patching.FUSED_LOSS)
+        head = self._known[id(logits)][1]
+        trace.effects.bypassed += [tensor for tensor, made in self._known.values() if made is head]
+        return head
+
+    def chunking(self, trace: Trace, head: Head, chunks: int | None) -> Chunking:
+        rows, (axis,), (parts,) = head.hidden.shape[0], self._over_rows.axes, self._over_rows.parts
+        align = self._over_rows.mesh.size == parts and backends.current().device_kind() != "cpu"
+        how = Chunking(chunks=chunks, align=align, with_gradients=self._training)
+        if parts == 1 or rows != self._rows or rows % parts:
+            return how
+        return how._replace(
+            groups=parts, constrain=lambda x: trace.constrain(x, (axis, FREE, FREE))
+        )
+
+
+def take_head(logits: Tensor) -> Head | None:
+    """What made `logits`, for a loss that will not read them."""
+    found, trace = context.find(Heads), tracing.current
+    return found.take(trace, logits) if found and trace else None
+
+
+def chunking(head: Head, chunks: int | None) -> Chunking:
+    found, trace = context.find(Heads), tracing.current
+    return found.chunking(trace, head, chunks) if found and trace else Chunking(chunks=chunks)

@@ -1,0 +1,50 @@
+"""Sequence parallelism: between tensor-parallel blocks, their axes split the sequence instead."""
+
+from __future__ import annotations
+
+import keras
+
+from ..backends.passes.remat import GATHER_SEQUENCE
+from ..backends.protocols import FREE, Trace
+from ..context import Interceptor, Output
+from ..sharding import Layout, Plan
+from ..sharding.layout import names_in
+from ..sharding.plan import TENSOR
+from ..variables.structure import Structure
+from .fsdp import gathered
+
+_OTHER_NORMS = (keras.layers.BatchNormalization, keras.layers.GroupNormalization)
+
+
+class Sequences(Interceptor):
+    def __init__(self, plan: Plan, structure: Structure, rows: int | None, gathers_again: bool):
+        axes = plan.axes_for(TENSOR)
+        self._split = Layout((plan.batch_axes, axes, None), plan.mesh)
+        self._rows, self._mark = rows, GATHER_SEQUENCE if gathers_again else None
+        # The layers whose output is a sum over those axes, and so ends a block.
+        self._ends = {
+            id(entry.layers[-1])
+            for entry, placed in zip(structure.entries, plan.placements, strict=True)
+            if entry.role == "weight"
+            and entry.variable.name in ("kernel", "embeddings")
+            and set(names_in(placed.layout.axes[0] if placed.shape else None)) & set(axes)
+        }
+
+    def layer_output(self, trace: Trace, output: Output) -> None:
+        layer, tensor, split, parts = (
+            output.layer,
+            output.tensor,
+            self._split.axes,
+            self._split.parts,
+        )
+        if output.is_laid_out or parts[1] == 1:
+            return
+        shape = tuple(tensor.shape)
+        if len(shape) != 3 or shape[0] != self._rows or shape[1] is None or shape[1] % parts[1]:
+            return
+        if "Norm" in type(layer).__name__ and not isinstance(layer, _OTHER_NORMS):
+            output.tensor = gathered(trace, tensor, split, (split[0], None, FREE), self._mark)
+        # A tied table's logits are split by class.
+        elif id(layer) in self._ends and shape[2] != getattr(layer, "input_dim", None):
+            output.tensor = trace.constrain(trace.constrain(tensor, (split[0], None, None)), split)
+        output.is_laid_out = output.tensor is not tensor

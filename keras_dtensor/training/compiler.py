@@ -1,0 +1,153 @@
+"""Compiles a model's steps. A `Plan` is all that it knows of the distribution."""
+
+from __future__ import annotations
+
+import dataclasses
+import warnings
+from collections.abc import Callable, Hashable, Iterable, Sequence
+
+import keras
+
+from .. import _compat, backends, context
+from ..backends.aliases import Tensor, Tree
+from ..backends.effects import Bypassed
+from ..backends.protocols import Batch, Input, Program, Spec
+from ..context import Interceptor
+from ..data import trees
+from ..losses import SparseCategoricalCrossentropy
+from ..losses.fusing import Heads
+from ..parallel import constraints, fsdp, sequence
+from ..parallel.placing import Placements
+from ..sharding import Layout, LayoutError, Plan
+from ..sharding.layout import names_in
+from ..sharding.plan import FSDP
+from ..variables.captures import Captures
+from ..variables.creation import OptimizerBuilds
+from ..variables.structure import Structure
+
+# A short batch that needs this much more working memory than a full one is worth a warning.
+SHORT_BATCH_RATIO, SHORT_BATCH_BYTES = 1.25, 2**23
+
+
+@dataclasses.dataclass
+class Task:
+    """A function of one nested argument. Its programs are kept under `name` and `variant`."""
+
+    name: str
+    function: Callable[[Tree], Tree]
+    masks: bool = False
+    variant: Hashable = None
+
+
+@dataclasses.dataclass
+class Compiled:
+    name: str
+    program: Program
+    batch: Batch
+    outputs: trees.Skeleton
+    captures: Captures
+    # Of a step that stands for eager code: the layers' attributes, as its trace left them.
+    attributes: Hashable = None
+
+
+# A task, and its argument taken apart.
+Given = tuple[Task, trees.Skeleton, Sequence[Input]]
+
+
+def interceptors(
+    plan: Plan, structure: Structure, rows: int | None, training: bool
+) -> Iterable[Interceptor]:
+    """Those that a plan asks for. Of those that can lay an output out, the first does."""
+    gathers_again = training and all(p.layout.mesh == plan.mesh for p in plan.placements)
+    yield fsdp.ComputeLayouts(plan, structure, gathers_again)
+    yield constraints.PlannedOutputs(plan, training)
+    if plan.options.sequence_parallel:
+        yield sequence.Sequences(plan, structure, rows, gathers_again)
+    yield constraints.Rows(plan, rows)
+    if training:
+        yield constraints.Remat(plan)
+    yield constraints.Gradients(plan, structure)
+
+
+def compile_step(plan: Plan, structure: Structure, engine: str, given: Given) -> Compiled:
+    """Trace and compile a step of the model, whose variables are where `plan` says."""
+    (task, skeleton, arrays), model = given, structure.layers["."]
+    batch, training = _batch(plan, arrays), task.name == "train"
+    cells = [entry.variable.cell for entry in structure.entries]
+    captures = Captures(plan.mesh)
+    placements = Placements(any(cell.layout.mesh != plan.mesh for cell in cells))
+    heads = Heads(plan, batch.rows, training, _has_fused_loss(model, task) or None)
+    planned = interceptors(plan, structure, batch.rows, training)
+    chain = [captures, placements, *planned, heads, OptimizerBuilds()]
+    outputs: list[trees.Skeleton] = []
+
+    def function(inputs: Sequence[Tensor]) -> list[Tensor]:
+        with context.step(structure.layers, chain):
+            result = task.function(skeleton.fill(inputs))
+            shape, tensors = trees.split(result, keras.ops.convert_to_tensor, task.masks)
+        outputs.append(shape)
+        return tensors
+
+    while True:
+        try:
+            cut = _in_stages(plan, structure, batch) if placements.in_stages else batch
+            with _compat.without_stock_distribution():
+                program = backends.current().compile(function, cut, cells, engine)
+            batch = dataclasses.replace(batch, sample=())
+            return Compiled(task.name, program, batch, outputs[-1], captures)
+        except Bypassed:
+            heads.fuses = False
+        except context.Retrace:
+            continue
+        finally:
+            _compat.set_added_losses(model, [])  # they are the trace's tensors
+
+
+def _batch(plan: Plan, arrays: Sequence[Input]) -> Batch:
+    specs = tuple(Spec(array.shape, array.dtype) for array in arrays)
+    rows = next((spec.shape[0] for spec in specs if spec.shape), None)
+    axes = (axis for p in plan.placements if p.gradient for axis in p.gradient.axes)
+    split_over = {name for axis in axes for name in names_in(axis)}
+    return Batch(
+        *(specs, rows, plan.mesh, plan.batch_axes, arrays),
+        narrow_sums=plan.options.reduce_dtype is not None,
+        lean=plan.options.saves_memory,
+        splits_gradients=not split_over.isdisjoint(plan.axes_for(FSDP)),
+    )
+
+
+def _has_fused_loss(model: keras.Model, task: Task) -> bool:
+    """Knowing it beforehand saves a trace."""
+    losses = keras.tree.flatten(vars(model).get("loss")) if task.name in ("train", "test") else ()
+    return any(isinstance(loss, SparseCategoricalCrossentropy) for loss in losses)
+
+
+def _in_stages(plan: Plan, structure: Structure, batch: Batch) -> Batch:
+    if plan.remat:
+        raise LayoutError(
+            "the plan recomputes activations to save memory, which placed layers can't do. "
+            "Use a smaller batch, or a distribution such as kd.FullySharded()."
+        )
+    held = (e for e in structure.entries if e.role == "weight" or e.weight is not None)
+    return dataclasses.replace(batch, anchored=frozenset(e.variable.cell for e in held))
+
+
+def check_short_batch(short: Compiled, others: Iterable[Compiled]) -> None:
+    """Warn if a batch that the devices don't divide needs more memory than a longer one."""
+    batch = short.batch
+    parts = Layout((batch.axes,), batch.mesh).parts[0]
+    if not batch.rows or batch.rows % parts == 0:
+        return
+    for full in others:
+        if full.name != short.name or (full.batch.rows or 0) < batch.rows:
+            continue
+        needed, usual = short.program.temporary_bytes(), full.program.temporary_bytes()
+        if needed and usual and needed > usual * SHORT_BATCH_RATIO + SHORT_BATCH_BYTES:
+            warnings.warn(
+                f"A batch of {batch.rows} rows needs {needed >> 20} MiB of working memory per "
+                f"device, and one of {full.batch.rows} only {usual >> 20} MiB: {parts} devices "
+                "don't divide it, so the compiler replicated part of the step. If memory is "
+                f"short, give the last batch a multiple of {parts} rows.",
+                stacklevel=2,
+            )
+            return

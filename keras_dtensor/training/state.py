@@ -1,0 +1,173 @@
+"""A distributed model's state: its plan, and its variables placed as that says."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import signal
+import threading
+import weakref
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import keras
+
+from .. import _compat, backends
+from ..parallel import planning
+from ..parallel.auto import distribution as automatic
+from ..parallel.auto.replanning import Replanner
+from ..parallel.distributions import Distribution
+from ..planner.problem import Problem
+from ..sharding import Plan
+from ..variables import annotating, scopes
+from ..variables import variable as variables
+from ..variables.structure import Structure, unlisted_variables, walk
+from ..variables.variable import ORIGIN, OWN_AXES, is_sharded
+from . import hosts, tracing
+from .compiler import Given
+
+
+class ModelState:
+    """`whole` is false if the distribution may be meant for a larger model."""
+
+    # Set by the first `place`.
+    plan: Plan
+
+    def __init__(self, model: keras.Model, distribution: Distribution, whole: bool) -> None:
+        self.model, self.distribution, self.whole = model, distribution, whole
+        self.engine = backends.current().engines[0]
+        self.structure = Structure()
+        self._replanner: Replanner | None = None
+        self._facts: list[object] = []
+        self._traced = False
+        # The layer calls to recompute between, once a trace has found them.
+        self._blocks: tuple[str, ...] | None = None
+        _states.add(self)
+
+    def give(self, distribution: Distribution, whole: bool) -> None:
+        """Take another distribution, without moving yet."""
+        self.distribution, self.whole, self._facts = distribution, whole, []
+
+    def is_current(self, structure: Structure) -> bool:
+        """Whether no variable was added, frozen or moved since the last `place`."""
+        return _same(_facts(structure), self._facts)
+
+    def policy(self, structure: Structure, distribution: Distribution) -> Distribution:
+        """What decides the layouts: `distribution`, or the plan that it has led to."""
+        replanner = self._replanner_of(distribution)
+        return replanner.policy(structure) if replanner else distribution
+
+    def make_plan(self, structure: Structure, distribution: Distribution, whole: bool) -> Plan:
+        policy = self.policy(structure, distribution)
+        whole = whole or policy is not distribution
+        plan = planning.make_plan(structure, policy, self.engine, whole=whole, traced=self._traced)
+        return plan.with_remat(self._blocks) if distribution.remat else plan
+
+    def place(self, structure: Structure, distribution: Distribution, whole: bool) -> bool:
+        """Plan and move, and return whether anything changed. A refused plan changes nothing."""
+        backends.current().owners(distribution.mesh)
+        plan = self.make_plan(structure, distribution, whole)
+        for_parts = self.policy(structure, distribution)._for_parts()
+        hosts.agree_on(plan)
+        self.distribution, self.whole = distribution, whole
+        for entry, placement in zip(structure.entries, plan.placements, strict=True):
+            with uninterrupted():
+                variables.move(entry.variable, placement.layout)
+                setattr(entry.variable, ORIGIN, planning.Origin(for_parts, placement.source))
+        release_unlisted(structure)
+        _compat.prune_pending()
+        changed = not self.is_current(structure) or plan != self.plan
+        self.plan, self.structure, self._facts = plan, structure, _facts(structure)
+        return changed
+
+    def place_what_a_trace_built(self) -> bool:
+        """Returns whether that makes the trace out of date."""
+        structure = walk(self.model)
+        if self._traced and self.is_current(structure):
+            return False
+        cells = [vars(entry.variable).get("cell") for entry in structure.entries]
+        before, self._traced = self.plan, True
+        self.place(structure, self.distribution, self.whole)
+        moved = not _same(cells, [entry.variable.cell for entry in structure.entries])
+        return moved or (before.outputs, before.options) != (self.plan.outputs, self.plan.options)
+
+    def trace_step(self, given: Given, laid_out: Collection[str]) -> Problem:
+        task, skeleton, arrays = given
+        with self.policy(self.structure, self.distribution).scope():
+            return tracing.trace_step(
+                self.model, task.function, skeleton, arrays, self.engine, laid_out
+            )
+
+    def find_blocks(self, given: Given) -> bool:
+        """Find what to recompute, if that is asked for. Returns whether it was."""
+        if is_due := self.distribution.remat and given[0].name == "train":
+            self._blocks = automatic.blocks_of(self.trace_step(given, ()))
+        return is_due
+
+    def replan(self, given: Given) -> bool:
+        """Let an `AutoParallel` plan for this step, if that is due. Returns whether it has."""
+        auto, step, arrays = self.distribution, given[0].name, given[2]
+        if not isinstance(auto, automatic.AutoParallel):
+            return False
+        replanner = self._replanner_of(auto) or Replanner(auto)
+        if is_due := replanner.is_due(self.structure, step, arrays):
+            problem = self.trace_step(given, replanner.laid_out(self.structure, self.engine))
+            replanner.start(walk(self.model), step, arrays, problem)
+            self._replanner = replanner
+        return is_due
+
+    def shrink(self, step: str, needed: int) -> bool:
+        """Record a compiled step's memory. Returns whether that has led to a smaller plan."""
+        replanner = self._replanner_of(self.distribution)
+        if replanner is None or replanner.compiled(step, needed):
+            return replanner is not None
+        self.plan = dataclasses.replace(self.plan, estimate=replanner.estimate)
+        return False
+
+    def _replanner_of(self, distribution: Distribution) -> Replanner | None:
+        return self._replanner if self._replanner and self._replanner.serves(distribution) else None
+
+
+_states: weakref.WeakSet[ModelState] = weakref.WeakSet()
+
+
+def release_unlisted(structure: Structure) -> None:
+    """Take off its mesh what was made in a scope and is in no plan, so that it suits any mesh."""
+    born = [v for v in unlisted_variables(structure) if is_sharded(v) and not hasattr(v, OWN_AXES)]
+    planned = {id(e.variable) for s in _states for e in s.structure.entries} if born else ()
+    for variable in born:
+        if id(variable) not in planned:
+            variables.make_plain(variable).retire()
+
+
+def _facts(structure: Structure) -> list[object]:
+    """Everything that a plan or a trace depends on, to be compared by identity."""
+    facts: list[object] = []
+    for entry in structure.entries:
+        variable = entry.variable
+        facts += [variable, variable.trainable, variable.cell if is_sharded(variable) else None]
+    for layer in structure.layers.values():
+        facts += [layer, layer.trainable, annotating.layouts_of(layer) or None, scopes.of(layer)]
+        facts.append(_compat.own_dtype_policy(layer))
+    return facts
+
+
+def _same(a: Sequence[object], b: Sequence[object]) -> bool:
+    return len(a) == len(b) and all(x is y for x, y in zip(a, b, strict=True))
+
+
+@contextlib.contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Hold Ctrl-C back while state is between its old and its new arrays."""
+    handler = _compat.get_signal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    held: list[Any] = []
+    _compat.set_signal(signal.SIGINT, lambda *args: held.append(args))
+    try:
+        yield
+    finally:
+        _compat.set_signal(signal.SIGINT, handler)
+        if held:
+            handler(*held[0])
