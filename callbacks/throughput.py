@@ -9,7 +9,7 @@ from typing import Any
 
 from keras_dtensor import backends, cluster
 from keras_dtensor.parallel.auto import distribution
-from keras_dtensor.sharding.plan import layer_of
+from keras_dtensor.sharding.records import layer_of
 from keras_dtensor.training import work
 from keras_dtensor.training.compiler import Compiled, Given
 from keras_dtensor.training.meter import Meter, Metered

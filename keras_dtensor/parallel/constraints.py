@@ -17,7 +17,7 @@ from ..backends.protocols import FREE, Trace
 from ..context import Interceptor, Output
 from ..sharding import Axes, Layout, Plan
 from ..sharding.layout import names_in
-from ..sharding.plan import layer_of
+from ..sharding.records import layer_of
 from ..variables.structure import Structure
 from .distributions import Choice
 from .planning import checked

@@ -21,7 +21,7 @@ from ..sharding.layout import Shape
 from ..sharding.layout_map import idle_rule_message, is_catch_all
 from ..sharding.mesh import usual_batch_axis
 from ..sharding.patterns import Patterns
-from ..sharding.plan import FSDP, Options, layer_of
+from ..sharding.records import FSDP, Options, layer_of
 
 # FullySharded pads a weight that no dimension divides, if it has at least this many values.
 MIN_PADDED_SIZE = 1024

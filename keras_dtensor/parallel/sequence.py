@@ -9,7 +9,7 @@ from ..backends.protocols import FREE, Trace
 from ..context import Interceptor, Output
 from ..sharding import Layout, Plan
 from ..sharding.layout import names_in
-from ..sharding.plan import TENSOR
+from ..sharding.records import TENSOR
 from ..variables.structure import Structure
 from .fsdp import gathered
 

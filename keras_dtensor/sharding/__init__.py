@@ -4,6 +4,7 @@ from .errors import EngineError, LayoutError
 from .layout import Axes, Layout
 from .layout_map import LayoutMap
 from .mesh import Mesh
-from .plan import Placement, Plan
+from .plan import Plan
+from .records import Placement
 
 __all__ = ["Axes", "EngineError", "Layout", "LayoutError", "LayoutMap", "Mesh", "Placement", "Plan"]

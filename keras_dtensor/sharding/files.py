@@ -8,7 +8,7 @@ import dataclasses
 import json
 import os
 import pathlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
 import ml_dtypes
@@ -17,9 +17,8 @@ import pydantic
 
 from .errors import LayoutError, brief
 from .layout import MAX_RANK, Layout, Shape
-from .layout_map import LayoutMap
 from .mesh import Mesh
-from .plan import DATA, ROLES, TENSOR, Options, Placement, Plan, layer_of
+from .records import DATA, ROLES, TENSOR, Options, Placement, PlanRecord, layer_of
 from .sizes import parse_bytes
 
 MAX_BYTES = 64 * 2**20
@@ -126,6 +125,7 @@ class _PlanFile(_File):
 
 
 F = TypeVar("F", bound=_File)
+P = TypeVar("P", bound=PlanRecord)
 
 
 def write(path: Path, text: str) -> None:
@@ -140,18 +140,18 @@ def read(path: Path) -> bytes:
     return data
 
 
-def dump_map(layouts: LayoutMap) -> str:
+def dump_map(mesh: Mesh, layouts: Mapping[str, Layout]) -> str:
     rules = [{"key": key, "layout": layout.axes} for key, layout in layouts.items()]
-    return _dump(LAYOUT_MAP, layouts.mesh, rules=rules)
+    return _dump(LAYOUT_MAP, mesh, rules=rules)
 
 
-def load_map(data: bytes, origin: Path) -> LayoutMap:
+def load_map(kind: Callable[[Mesh, dict[str, Axes]], T], data: bytes, origin: Path) -> T:
     with _blaming(f"can't read {origin}"):
         given, mesh = _parse(data, LAYOUT_MAP, _MapFile)
-        return LayoutMap(mesh, _object([(rule.key, rule.layout) for rule in given.rules]))
+        return kind(mesh, _object([(rule.key, rule.layout) for rule in given.rules]))
 
 
-def dump_plan(plan: Plan) -> str:
+def dump_plan(plan: PlanRecord) -> str:
     weights, state = {}, {}
     for p in plan.placements:
         line: dict[str, Any] = {"path": p.path, "shape": p.shape, "dtype": p.dtype}
@@ -176,7 +176,7 @@ def dump_plan(plan: Plan) -> str:
     )
 
 
-def load_plan(data: bytes, origin: Path) -> Plan:
+def load_plan(kind: type[P], data: bytes, origin: Path) -> P:
     with _blaming(f"can't read {origin}"):
         given, mesh = _parse(data, PLAN, _PlanFile)
         with _blaming("batch_axes"):
@@ -188,7 +188,7 @@ def load_plan(data: bytes, origin: Path) -> Plan:
             with _blaming(f'outputs["{key}"] ({line.path})'):
                 outputs.append((key, Layout(line.layout, mesh).axes))
         limit = given.memory_limit
-        return Plan(
+        return kind(
             mesh,
             tuple(given.batch_axes),
             (*weights.values(), *state),

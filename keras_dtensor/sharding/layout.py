@@ -9,21 +9,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from . import native
+from .axes import Axes, Axis, names_in, show_axes
 from .errors import LayoutError, brief
 from .mesh import Mesh
 
-Axis = str | tuple[str, ...] | None
-Axes = tuple[Axis, ...]
 Shape = tuple[int, ...]
 Index = tuple[slice, ...]
 
 # As in NumPy.
 MAX_RANK = 64
-
-
-def names_in(axis: Axis) -> tuple[str, ...]:
-    """The mesh axes that split one dimension, major first."""
-    return () if axis is None else (axis,) if isinstance(axis, str) else axis
 
 
 def parse_axes(axes: Any) -> Axes:
@@ -57,11 +51,6 @@ def parse_axes(axes: Any) -> Axes:
             seen.add(name)
         parsed.append(tuple(names) if len(names) > 1 else names[0] if names else None)
     return tuple(parsed)
-
-
-def show_axes(axes: Axes) -> str:
-    """Axes as a user would type them."""
-    return repr(axes).replace("'", '"')
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -112,7 +101,7 @@ class Layout:
     def _repr_html_(self) -> str:
         from . import pictures
 
-        return str(pictures.layout_fragment(self))
+        return str(pictures.macros().layout(self))
 
     def __repr__(self) -> str:
         return f"Layout({self.axes}, {self.mesh})"

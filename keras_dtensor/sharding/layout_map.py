@@ -76,13 +76,13 @@ class LayoutMap(MutableMapping[str, Layout]):
         """Write the mesh and the rules as JSON."""
         from . import files
 
-        files.write(path, files.dump_map(self))
+        files.write(path, files.dump_map(self.mesh, self))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> LayoutMap:
         from . import files
 
-        return files.load_map(files.read(path), path)
+        return files.load_map(cls, files.read(path), path)
 
     def matches(self, path: str, *, output: bool = False) -> list[str]:
         """The keys that match a variable's path, or a `layer/output` path, the winner first."""

@@ -4,76 +4,18 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-import math
 import os
 import re
-import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from . import sites
 from .errors import LayoutError
-from .estimate import Estimate
-from .layout import Axes, Layout, Shape, show_axes
+from .layout import Axes, Layout, show_axes
 from .layout_map import LayoutMap
-from .mesh import Mesh
-
-# What a mesh axis is for. The first two split the batch's rows, and the last two the state.
-DATA, FSDP, TENSOR = ROLES = "data", "fsdp", "tensor"
-
-
-@dataclass(frozen=True)
-class Options:
-    """How a plan's steps are compiled, besides the layouts.
-
-    `finds_remat` says that the calls to recompute between are still to be found, by the first
-    trace. Without `saves_memory`, the compiler may spend memory on speed.
-    """
-
-    finds_remat: bool = False
-    sequence_parallel: bool = False
-    reduce_dtype: str | None = None
-    saves_memory: bool = True
-
-
-@dataclass(frozen=True)
-class Placement:
-    """One variable's line in a plan.
-
-    `key` is its place in the model's structure, which survives renaming; `role` is "weight",
-    "optimizer", "metric" or "seed"; `source` says who decided. A weight is stored in `layout`, and
-    its layer computes with it in `compute`. `gradient` and `slots` are the layouts of its gradient
-    and its optimizer state, and a slot `follows` the key of its weight.
-    """
-
-    key: str
-    path: str
-    role: str
-    shape: Shape
-    dtype: str
-    itemsize: int
-    layout: Layout
-    source: str
-    gradient: Layout | None = None
-    slots: Layout | None = None
-    compute: Layout | None = None
-    follows: str | None = None
-    variable: weakref.ref[Any] | None = field(default=None, compare=False, repr=False)
-
-    @property
-    def bytes(self) -> int:
-        return math.prod(self.shape) * self.itemsize
-
-    @property
-    def bytes_per_device(self) -> int:
-        return math.prod(self.layout.shard_shape(self.shape)) * self.itemsize
-
-
-def layer_of(output: str) -> str:
-    """The layer's key in a key of `Plan.outputs`."""
-    return output.partition("#")[0]
+from .records import Placement, PlanRecord, layer_of
 
 
 class Layouts(Mapping[Any, Layout]):
@@ -108,7 +50,7 @@ class Layouts(Mapping[Any, Layout]):
 
 
 @dataclass(frozen=True, repr=False)
-class Plan:
+class Plan(PlanRecord):
     """Where everything in a model lives. Made by `kd.plan`, and accepted as `distribution=`.
 
     It is all that the compiler is told: a distribution, its plan, and that plan saved and loaded
@@ -135,27 +77,6 @@ class Plan:
     ```
     """
 
-    mesh: Mesh
-    batch_axes: tuple[str, ...]
-    placements: tuple[Placement, ...]
-    outputs: tuple[tuple[str, Axes], ...]
-    engine: str
-    replicated: tuple[str, ...] = field(default=(), compare=False)
-    remat: tuple[str, ...] = ()
-    memory_limit: int | None = None
-    estimate: Estimate | None = field(default=None, compare=False)
-    layer_paths: Mapping[str, str] = field(default_factory=dict, compare=False)
-    roles: tuple[str, ...] = ()
-    options: Options = field(default_factory=Options)
-
-    def __post_init__(self) -> None:
-        if not self.roles:
-            roles = (DATA if name in self.batch_axes else TENSOR for name in self.mesh.axis_names)
-            object.__setattr__(self, "roles", tuple(roles))
-        if self.estimate is not None:
-            notes = dict.fromkeys((*self.estimate.repeated, *self.replicated))
-            object.__setattr__(self, "replicated", tuple(notes))
-
     @cached_property
     def layouts(self) -> Layouts:
         return Layouts(self.placements)
@@ -180,10 +101,6 @@ class Plan:
         options = dataclasses.replace(self.options, finds_remat=calls is None)
         return dataclasses.replace(self, remat=calls or (), options=options)
 
-    def path_of(self, output: str) -> str:
-        """The path of the layer behind a key of `outputs`."""
-        return self.layer_paths.get(layer_of(output), "")
-
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write JSON that can be edited. The estimate is left out, since an edit outdates it."""
         from . import files
@@ -194,18 +111,37 @@ class Plan:
     def load(cls, path: str | os.PathLike[str]) -> Plan:
         from . import files
 
-        return files.load_plan(files.read(path), path)
+        return files.load_plan(cls, files.read(path), path)
 
     def to_html(self, path: str | os.PathLike[str]) -> None:
         """Write one page with the mesh, the tiles, the memory and the costliest collectives."""
         from . import files, pictures
 
-        files.write(path, pictures.page(self))
+        files.write(path, str(pictures.macros().page(self._picture())))
 
     def _repr_html_(self) -> str:
+        return str(self._picture())
+
+    def _picture(self) -> object:
+        """Markup that the page's template takes without escaping it."""
         from . import pictures
 
-        return str(pictures.fragment(self))
+        groups = collections.defaultdict(list)
+        for placement in self.placements:
+            if placement.role == "weight" or placement.layout.is_split:
+                groups[placement.layout].append(placement)
+        estimate = self.estimate
+        memory = estimate.memory if estimate else (("state", self.bytes_per_device),)
+        total = sum(size for _, size in memory)
+        compiled = estimate and estimate.compiled_memory
+        return pictures.macros().plan(
+            self,
+            groups=sorted(groups.items(), key=lambda item: -sum(p.bytes for p in item[1])),
+            memory=memory,
+            total=total,
+            scale=max(total, self.memory_limit or 0, compiled or 0, 1),
+            collectives=estimate.collectives[: pictures.COLLECTIVES_SHOWN] if estimate else (),
+        )
 
     def to_layout_map(self) -> LayoutMap:
         """Rules for the weights, and for the outputs of layers whose calls all have one layout.

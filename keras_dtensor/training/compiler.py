@@ -20,7 +20,7 @@ from ..parallel import constraints, fsdp, sequence
 from ..parallel.placing import Placements
 from ..sharding import Layout, LayoutError, Plan
 from ..sharding.layout import names_in
-from ..sharding.plan import FSDP
+from ..sharding.records import FSDP
 from ..variables.captures import Captures
 from ..variables.creation import OptimizerBuilds
 from ..variables.structure import Structure

@@ -16,7 +16,7 @@ from ..parallel.distributions import resolve
 from ..planner.problem import Problem
 from ..planner.profiles import DeviceProfile
 from ..sharding import Plan
-from ..sharding.plan import layer_of
+from ..sharding.records import layer_of
 from ..variables.structure import walk
 from . import building, tracing
 from .api import inherited_session, require_model

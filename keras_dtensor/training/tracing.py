@@ -19,7 +19,7 @@ from ..data import trees
 from ..parallel import planning
 from ..planner.problem import Problem, Weight
 from ..sharding import Layout, Mesh
-from ..sharding.plan import layer_of
+from ..sharding.records import layer_of
 from ..variables import creation
 from ..variables.captures import Captures
 from ..variables.structure import Structure, walk, weights_of_slots

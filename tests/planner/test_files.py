@@ -70,7 +70,7 @@ def test_any_layout_map_survives_its_file(data):
     layout = data.draw(strategies.layouts(strategies.any_mesh))
     key = data.draw(st.text(st.characters(categories=["L"]), min_size=1, max_size=5))
     layouts = kd.LayoutMap(layout.mesh, {key: layout, ".*": None})
-    loaded = files.load_map(files.dump_map(layouts).encode(), "here")
+    loaded = files.load_map(kd.LayoutMap, files.dump_map(layouts.mesh, layouts).encode(), "here")
     assert (loaded.mesh, list(loaded.items())) == (layouts.mesh, list(layouts.items()))
 
 
@@ -85,11 +85,11 @@ def test_a_damaged_plan_is_read_or_refused_but_never_crashes(data):
         node = node[key]
     node[key] = data.draw(st.sampled_from([None, -1, 1.5, True, "", "x", [], [[1]], {}, 10**30]))
     try:
-        plan = files.load_plan(json.dumps(tree).encode(), "here")
+        plan = files.load_plan(kd.Plan, json.dumps(tree).encode(), "here")
     except kd.LayoutError as error:
         assert str(error).startswith("can't read here: ")
     else:
-        assert files.load_plan(files.dump_plan(plan).encode(), "again") == plan
+        assert files.load_plan(kd.Plan, files.dump_plan(plan).encode(), "again") == plan
 
 
 @once

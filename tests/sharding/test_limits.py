@@ -1,6 +1,7 @@
 """Rules and files from anywhere give a value or a `LayoutError`, quickly and in little memory."""
 
 import contextlib
+import functools
 import hashlib
 import json
 import pathlib
@@ -25,9 +26,11 @@ PATH = (
     "gpt2_causal_lm/gpt2_backbone/transformer_layer_11/self_attention_layer/attention_output/bias"
 )
 ENDLESS = r"(.|.|\w)*[XY]"
+load_map = functools.partial(files.load_map, kd.LayoutMap)
+load_plan = functools.partial(files.load_plan, kd.Plan)
 SAMPLES = {
     load: (pathlib.Path(__file__).parents[1] / "planner" / name).read_text()
-    for load, name in [(files.load_map, "layout_map_v1.json"), (files.load_plan, "plan_v1.json")]
+    for load, name in [(load_map, "layout_map_v1.json"), (load_plan, "plan_v1.json")]
 }
 
 
@@ -150,20 +153,20 @@ def many(count, entry):
 @pytest.mark.parametrize(
     ("load", "key", "text", "message"),
     [
-        (files.load_map, "rules", lambda: f"[{many(500_000, '{}')}]", "250,000 objects"),
-        (files.load_map, "rules", lambda: f"[{many(30_000, '{}')}]", r"rules\[0\].*required"),
-        (files.load_map, "rules", lambda: "[" + "[]," * 2_000_000 + "[]]", "3,000,000 values"),
-        (files.load_map, "rules", lambda: "[{" + many(30_000, '"#":0') + "}]", "30000 keys"),
-        (files.load_map, "rules", lambda: f'[{{"key":"k","layout":{"[" * 700}{"]" * 700}}}]', "16"),
+        (load_map, "rules", lambda: f"[{many(500_000, '{}')}]", "250,000 objects"),
+        (load_map, "rules", lambda: f"[{many(30_000, '{}')}]", r"rules\[0\].*required"),
+        (load_map, "rules", lambda: "[" + "[]," * 2_000_000 + "[]]", "3,000,000 values"),
+        (load_map, "rules", lambda: "[{" + many(30_000, '"#":0') + "}]", "30000 keys"),
+        (load_map, "rules", lambda: f'[{{"key":"k","layout":{"[" * 700}{"]" * 700}}}]', "16"),
         (
-            files.load_plan,
+            load_plan,
             "weights",
             lambda: "{" + many(30_000, '"#":{}') + "}",
             r'\["0"\].*required',
         ),
-        (files.load_plan, "devices", lambda: f"[{many(30_000, '1.5')}]", r"devices\[0\]"),
-        (files.load_plan, "memory_limit", lambda: "[" * 10**5 + "]" * 10**5, "nested over 16"),
-        (files.load_plan, "memory_limit", lambda: "9" * 400, "positive number of bytes"),
+        (load_plan, "devices", lambda: f"[{many(30_000, '1.5')}]", r"devices\[0\]"),
+        (load_plan, "memory_limit", lambda: "[" * 10**5 + "]" * 10**5, "nested over 16"),
+        (load_plan, "memory_limit", lambda: "9" * 400, "positive number of bytes"),
     ],
 )
 def test_a_huge_file_is_refused_in_little_memory(load, key, text, message):
@@ -178,8 +181,8 @@ def test_a_huge_file_is_refused_in_little_memory(load, key, text, message):
 
 
 def test_a_whole_number_may_be_written_with_a_point():
-    data = changed(files.load_map, "mesh", '{"batch": 2.0, "model": 2e0}')
-    assert files.load_map(data, "here").mesh.shape == MESH.shape
+    data = changed(load_map, "mesh", '{"batch": 2.0, "model": 2e0}')
+    assert load_map(data, "here").mesh.shape == MESH.shape
 
 
 def test_thousands_of_rules_match_thousands_of_paths_quickly():

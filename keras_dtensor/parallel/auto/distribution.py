@@ -13,7 +13,7 @@ from ...planner.problem import Grid, Problem, Solution, Storage
 from ...planner.profiles import FOR_KIND, DeviceProfile
 from ...sharding import Layout, LayoutError, LayoutMap, Mesh, Placement, Plan
 from ...sharding.layout import names_in
-from ...sharding.plan import layer_of
+from ...sharding.records import layer_of
 from ...sharding.sizes import parse_bytes, show_bytes
 from ...variables import annotating
 from ...variables.structure import Structure

@@ -86,7 +86,7 @@ class Replanner:
             from ...sharding import files
 
             text = cluster.of_process_0("the automatic plan", files.dump_plan(plan))
-            theirs = files.load_plan(text.encode(), "the plan of process 0")
+            theirs = files.load_plan(Plan, text.encode(), "the plan of process 0")
             plan = dataclasses.replace(theirs, estimate=plan.estimate)
         self._keep(plan)
 

@@ -1,0 +1,98 @@
+"""What a plan holds, apart from what can be done with it, so that `files` can make one."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from .estimate import Estimate
+from .layout import Axes, Layout, Shape
+from .mesh import Mesh
+
+# What a mesh axis is for. The first two split the batch's rows, and the last two the state.
+DATA, FSDP, TENSOR = ROLES = "data", "fsdp", "tensor"
+
+
+@dataclass(frozen=True)
+class Options:
+    """How a plan's steps are compiled, besides the layouts.
+
+    `finds_remat` says that the calls to recompute between are still to be found, by the first
+    trace. Without `saves_memory`, the compiler may spend memory on speed.
+    """
+
+    finds_remat: bool = False
+    sequence_parallel: bool = False
+    reduce_dtype: str | None = None
+    saves_memory: bool = True
+
+
+@dataclass(frozen=True)
+class Placement:
+    """One variable's line in a plan.
+
+    `key` is its place in the model's structure, which survives renaming; `role` is "weight",
+    "optimizer", "metric" or "seed"; `source` says who decided. A weight is stored in `layout`, and
+    its layer computes with it in `compute`. `gradient` and `slots` are the layouts of its gradient
+    and its optimizer state, and a slot `follows` the key of its weight.
+    """
+
+    key: str
+    path: str
+    role: str
+    shape: Shape
+    dtype: str
+    itemsize: int
+    layout: Layout
+    source: str
+    gradient: Layout | None = None
+    slots: Layout | None = None
+    compute: Layout | None = None
+    follows: str | None = None
+    variable: weakref.ref[Any] | None = field(default=None, compare=False, repr=False)
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * self.itemsize
+
+    @property
+    def bytes_per_device(self) -> int:
+        return math.prod(self.layout.shard_shape(self.shape)) * self.itemsize
+
+
+def layer_of(output: str) -> str:
+    """The layer's key in a key of `Plan.outputs`."""
+    return output.partition("#")[0]
+
+
+@dataclass(frozen=True, repr=False)
+class PlanRecord:
+    """The fields of `Plan`, which describes them."""
+
+    mesh: Mesh
+    batch_axes: tuple[str, ...]
+    placements: tuple[Placement, ...]
+    outputs: tuple[tuple[str, Axes], ...]
+    engine: str
+    replicated: tuple[str, ...] = field(default=(), compare=False)
+    remat: tuple[str, ...] = ()
+    memory_limit: int | None = None
+    estimate: Estimate | None = field(default=None, compare=False)
+    layer_paths: Mapping[str, str] = field(default_factory=dict, compare=False)
+    roles: tuple[str, ...] = ()
+    options: Options = field(default_factory=Options)
+
+    def __post_init__(self) -> None:
+        if not self.roles:
+            roles = (DATA if name in self.batch_axes else TENSOR for name in self.mesh.axis_names)
+            object.__setattr__(self, "roles", tuple(roles))
+        if self.estimate is not None:
+            notes = dict.fromkeys((*self.estimate.repeated, *self.replicated))
+            object.__setattr__(self, "replicated", tuple(notes))
+
+    def path_of(self, output: str) -> str:
+        """The path of the layer behind a key of `outputs`."""
+        return self.layer_paths.get(layer_of(output), "")
