@@ -508,10 +508,14 @@ def test_an_operation_knows_that_it_runs_on_each_device():
     from keras_dtensor.backends.xla import _compat as private
 
     mesh, whole = jax.sharding.Mesh(jax.devices(), "a"), jax.sharding.PartitionSpec()
-    inner = jax.shard_map(jax.lax.sin, mesh=mesh, in_specs=whole, out_specs=whole)
+    inner = jax.shard_map(jax.jit(jax.lax.sin), mesh=mesh, in_specs=whole, out_specs=whole)
     lowered = jax.jit(lambda x: jax.lax.sin(inner(x))).lower(1.0)
     sines = private.operations(lowered, ["stablehlo.sine"])
-    assert list(map(private.is_per_device, sines)) == [True, False]
+    per_device = private.per_device_operations(lowered)
+    assert {sine.parent.attributes["sym_name"].value: sine in per_device for sine in sines} == {
+        "main": False,
+        "sin": True,
+    }
 
 
 @pytest.mark.parametrize("name", ["m.weights.h5", "m.weights.json"], ids=["whole", "sharded"])

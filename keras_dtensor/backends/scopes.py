@@ -1,4 +1,4 @@
-"""What `kd.scope` needs from a backend: each has a module `scopes` that is a `Scopes`."""
+"""What scopes and per-device code need from a backend: each has a module `scopes`, a `Scopes`."""
 
 from __future__ import annotations
 
@@ -9,20 +9,21 @@ from typing import Any, Protocol
 
 import keras
 
+from .aliases import Tensor
+from .grids import Collective, Grid
+
 
 class Peers(Protocol):
-    """What one device's code can ask of the others. Gradients flow through each."""
+    """How one device's code reaches the others. Gradients flow through each method."""
 
-    def summed(self, tensor: Any) -> Any: ...
+    def exchange(self, collective: Collective, tensor: Tensor) -> Tensor:
+        """This device's result of `collective`."""
 
-    def stacked(self, tensor: Any) -> Any:
-        """Every device's `tensor`, along a new first dimension."""
-
-    def own(self, stack: Any) -> Any:
+    def own(self, stack: Tensor) -> Tensor:
         """This device's entry along the first dimension."""
 
 
-PerDevice = Callable[[Peers, list[Any]], list[Any]]
+OnDevice = Callable[[Peers, list[Tensor]], list[Tensor]]
 
 
 class Scopes(Protocol):
@@ -34,9 +35,10 @@ class Scopes(Protocol):
     def named(self, name: str) -> AbstractContextManager[Any]:
         """A name scope of the framework alone, which is in no variable's path."""
 
-    def mapped(self, function: PerDevice, stacks: Sequence[Any]) -> list[Any]:
-        """`function` on each entry of the first dimension, vectorised: if that is split, so is
-        the work."""
+    def mapped(
+        self, function: OnDevice, stacks: Sequence[Tensor], grid: Grid, vectorize: bool
+    ) -> list[Tensor]:
+        """`function` on each device's entry of the stacks: if they are split, so is the work."""
 
 
 def current() -> Scopes:

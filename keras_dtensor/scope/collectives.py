@@ -2,31 +2,30 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import keras
 from keras import ops
 
 from .. import _compat
+from ..backends.aliases import Tensor
 from ..variables import scopes
 from . import mirroring, per_device
 
 REDUCTIONS = ("sum", "mean", "max", "min")
 
 
-def all_reduce(x: Any, op: str = "sum") -> Any:
+def all_reduce(x: Tensor, op: str = "sum") -> Tensor:
     """On every device, the "sum", "mean", "max" or "min" of all the devices' `x`."""
     if op not in REDUCTIONS:
         raise ValueError(f"op is one of {', '.join(REDUCTIONS)}; got {op!r}.")
     return _Collective("all_reduce", op=op).apply(x)
 
 
-def all_gather(x: Any, axis: int = 0) -> Any:
+def all_gather(x: Tensor, axis: int = 0) -> Tensor:
     """On every device, all the devices' `x`, joined along `axis`. Scalars make a vector."""
     return _Collective("all_gather", axis=axis).apply(x)
 
 
-def reduce_scatter(x: Any, axis: int = 0) -> Any:
+def reduce_scatter(x: Tensor, axis: int = 0) -> Tensor:
     """The sum of all the devices' `x`, cut along `axis`: each device gets its own piece."""
     return _Collective("reduce_scatter", axis=axis).apply(x)
 
@@ -38,7 +37,7 @@ class _Collective(keras.Operation):
         super().__init__(name=kind if mirroring.running.device else _compat.auto_name(kind))
         self._kind, self._op, self._axis = kind, op, axis
 
-    def apply(self, x: Any) -> Any:
+    def apply(self, x: Tensor) -> Tensor:
         if scopes.current().view != scopes.MIRRORED:
             raise RuntimeError(
                 f"{self._kind} needs a mirrored view. Call it, or make its layer, inside "
@@ -51,35 +50,25 @@ class _Collective(keras.Operation):
         self._axis %= rank
         return self.call(x) if mirroring.running.device else self(x)
 
-    def call(self, x: Any) -> Any:
+    def call(self, x: Tensor) -> Tensor:
         if (device := mirroring.running.device) is None:  # Keras only wants shapes
             return self._stand_in(x)
-        peers, count, shape = device.peers, device.together, tuple(x.shape)
         if device.uneven_rows is not None:
             raise ValueError(
                 f"{self._kind} needs equally many rows on every device, but {device.mesh.size} "
                 f"devices have {device.uneven_rows}. Make every batch, also the last, a multiple "
                 f"of {device.mesh.size}."
             )
-        axis = self._axis
+        peers = device.peers
         if self._kind == "all_gather":
-            if not shape:
-                return peers.stacked(x)
-            joined = (*shape[:axis], count * shape[axis], *shape[axis + 1 :])
-            return ops.reshape(ops.moveaxis(peers.stacked(x), 0, axis), joined)
+            return peers.gather(x if len(x.shape) else ops.expand_dims(x, 0), None, self._axis)
         if self._kind == "reduce_scatter":
-            if shape[axis] % count:
-                raise ValueError(
-                    f"reduce_scatter can't cut dimension {axis} of shape {shape} into {count} "
-                    f"pieces. Pad it to a multiple of {count}."
-                )
-            pieces = (*shape[:axis], count, shape[axis] // count, *shape[axis + 1 :])
-            return peers.own(ops.moveaxis(ops.reshape(peers.summed(x), pieces), axis, 0))
+            return peers.reduce_scatter(x, None, self._axis)
         if self._op in ("max", "min"):
-            return getattr(ops, self._op)(peers.stacked(x), axis=0)
-        return peers.summed(x) / count if self._op == "mean" else peers.summed(x)
+            return getattr(ops, self._op)(peers.gather(ops.expand_dims(x, 0)), axis=0)
+        return peers.sum(x) / peers.size() if self._op == "mean" else peers.sum(x)
 
-    def _stand_in(self, x: Any) -> Any:
+    def _stand_in(self, x: Tensor) -> Tensor:
         """Of the right shape. Keras makes a batch size up, which the devices need not divide."""
         count = per_device.mesh_for(scopes.current().devices).size
         if self._kind == "all_gather":

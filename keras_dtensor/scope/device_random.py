@@ -5,28 +5,26 @@ The seeds are the same on all devices, so each would otherwise draw the same val
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import keras
 from keras import ops
 
+from ..backends.aliases import Function, Tensor
 from .mirroring import running
-
-Function = Callable[..., Any]
 
 
 def _by_shape(stock: Function) -> Function:
-    def draw(shape: Any, *args: Any, **kwargs: Any) -> Any:
+    def draw(shape: Any, *args: Any, **kwargs: Any) -> Tensor:
         if (device := running.device) is None:
             return stock(shape, *args, **kwargs)
-        return device.peers.own(stock((device.together, *shape), *args, **kwargs))
+        return device.peers.own(stock((device.peers.size(), *shape), *args, **kwargs))
 
     return draw
 
 
 def _dropout(stock: Function) -> Function:
-    def dropout(inputs: Any, rate: Any, noise_shape: Any = None, seed: Any = None) -> Any:
+    def dropout(inputs: Tensor, rate: Any, noise_shape: Any = None, seed: Any = None) -> Tensor:
         if (device := running.device) is None:
             return stock(inputs, rate, noise_shape, seed)
         shape = tuple(inputs.shape)
@@ -34,7 +32,7 @@ def _dropout(stock: Function) -> Function:
             pairs = zip(reversed(noise_shape), reversed(shape), strict=False)
             shape = tuple(size if noise is None else noise for noise, size in pairs)[::-1]
         scales = device.peers.own(
-            stock(ops.ones((device.together, *shape), inputs.dtype), rate, None, seed)
+            stock(ops.ones((device.peers.size(), *shape), inputs.dtype), rate, None, seed)
         )
         return ops.where(scales > 0, inputs * scales, ops.zeros_like(inputs))
 
@@ -42,7 +40,9 @@ def _dropout(stock: Function) -> Function:
 
 
 def _categorical(stock: Function) -> Function:
-    def categorical(logits: Any, num_samples: int, dtype: Any = "int32", seed: Any = None) -> Any:
+    def categorical(
+        logits: Tensor, num_samples: int, dtype: Any = "int32", seed: Any = None
+    ) -> Tensor:
         if running.device is None:
             return stock(logits, num_samples, dtype, seed)
         rows, classes = logits.shape

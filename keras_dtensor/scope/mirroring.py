@@ -1,14 +1,13 @@
 """Runs code once per device, on that device's rows.
 
-The parts are stacked along a new first dimension, which is split over all the devices, and the
-code is vectorised over it. So a step stays one ordinary program, for every engine.
+The devices' rows are stacks for `shard_map`. This adds what layers need: rows that the devices
+don't divide, assigned variables and added losses.
 """
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -18,19 +17,18 @@ import keras
 from keras import ops
 
 from .. import _compat
-from ..backends import scopes as backend_scopes
-from ..backends.protocols import FREE, tracing
-from ..backends.scopes import Peers
+from ..backends.aliases import Tensor, Tree
+from ..backends.grids import Grid
+from ..backends.protocols import tracing
 from ..data import trees
-from ..parallel import constraints
+from ..parallel import constraints, shard_map
 from ..sharding import Mesh
 
 
 class Device(NamedTuple):
-    """What per-device code knows. It runs on `together` devices: all, but for `uneven_rows`."""
+    """What per-device code knows. It runs on all of the mesh's devices, but for `uneven_rows`."""
 
-    peers: Peers
-    together: int
+    peers: shard_map.Device
     mesh: Mesh
     uneven_rows: int | None
 
@@ -56,7 +54,7 @@ class _Cut(NamedTuple):
         count, rest = divmod(rows, size)
         return cls(rows, [(count, size), (1, rest)][: 1 + bool(rest)])
 
-    def stacks(self, tensor: Any) -> list[Any]:
+    def stacks(self, tensor: Tensor) -> list[Tensor]:
         (count, size), inner = self.groups[0], tuple(tensor.shape[1:])
         pieces = [tensor]
         if len(self.groups) > 1:
@@ -67,22 +65,22 @@ class _Cut(NamedTuple):
 class _Effects(keras.StatelessScope):
     """Catches what one device's code assigns, and the losses that it adds."""
 
-    def __init__(self, values: dict[int, Any]) -> None:
+    def __init__(self, values: dict[int, Tensor]) -> None:
         super().__init__(collect_losses=True, initialize_variables=False)
         self._outer, self._values = _compat.current_stateless_scope(), values
         self.assigned: dict[int, keras.Variable] = {}
         self.owners: list[keras.Layer] = []
 
-    def get_current_value(self, variable: keras.Variable) -> Any:
+    def get_current_value(self, variable: keras.Variable) -> Tensor:
         value = super().get_current_value(variable)
         value = self._values.get(id(variable)) if value is None else value
         return self._outer.get_current_value(variable) if value is None and self._outer else value
 
-    def add_update(self, update: tuple[keras.Variable, Any]) -> None:
+    def add_update(self, update: tuple[keras.Variable, Tensor]) -> None:
         super().add_update(update)
         self.assigned[id(update[0])] = update[0]
 
-    def add_loss(self, loss: Any) -> None:
+    def add_loss(self, loss: Tensor) -> None:
         super().add_loss(loss)
         self.owners.append(_compat.creators()[-1])
 
@@ -94,14 +92,17 @@ class _Outcome:
     skeleton: Any = None
     assigned: Sequence[keras.Variable] = ()
     owners: Sequence[keras.Layer] = ()
-    outputs: Sequence[Any] = ()
-    values: Sequence[Any] = ()
-    losses: Sequence[Any] = ()
+    outputs: Sequence[Tensor] = ()
+    values: Sequence[Tensor] = ()
+    losses: Sequence[Tensor] = ()
 
 
 def run(
-    function: Callable[[Any], Any], tree: Any, mesh: Mesh, values: dict[int, Any] | None = None
-) -> Any:
+    function: Callable[[Tree], Tree],
+    tree: Tree,
+    mesh: Mesh,
+    values: dict[int, Tensor] | None = None,
+) -> Tree:
     """`function(tree)` on each device, and the results joined along their first dimension.
 
     The tensors that have as many rows as the first are split. `values` stand in for variables,
@@ -122,15 +123,14 @@ def run(
         n: cut.stacks(x) for n, x in tensors.items() if x.shape[0] == cut.rows and n not in stacks
     }
 
-    def call(parts: list[Any]) -> Any:
+    def call(parts: Sequence[Tensor]) -> Tree:
         own = dict(zip(stacks, parts, strict=True))
         return function(skeleton.fill([own.get(n, x) for n, x in enumerate(given)]))
 
     uneven = cut.rows if cut.rows % mesh.size else None
     outcomes, values = [], dict(values or {})
-    for group, (count, _) in enumerate(cut.groups):
-        device = functools.partial(Device, together=count, mesh=mesh, uneven_rows=uneven)
-        outcome = _run_group(call, [x[group] for x in stacks.values()], device, mesh, values)
+    for group in range(len(cut.groups)):
+        outcome = _run_group(call, [x[group] for x in stacks.values()], mesh, uneven, values)
         pairs = zip(outcome.assigned, outcome.values, strict=True)
         values |= {id(variable): x[0] for variable, x in pairs if _compat.is_seed(variable)}
         outcomes.append(outcome)
@@ -147,7 +147,7 @@ def run(
     return outcome.skeleton.fill(joined)
 
 
-def _cut(tensor: Any, mesh: Mesh) -> _Cut:
+def _cut(tensor: Tensor, mesh: Mesh) -> _Cut:
     if not tensor.shape[0]:
         raise ValueError(
             f"a mirrored view can't split a tensor of shape {tuple(tensor.shape)}: it needs a "
@@ -157,16 +157,16 @@ def _cut(tensor: Any, mesh: Mesh) -> _Cut:
 
 
 def _run_group(
-    call: Callable[[list[Any]], Any],
-    stacks: list[Any],
-    device: Callable[[Peers], Device],
+    call: Callable[[Sequence[Tensor]], Tree],
+    stacks: list[Tensor],
     mesh: Mesh,
-    values: dict[int, Any],
+    uneven_rows: int | None,
+    values: dict[int, Tensor],
 ) -> _Outcome:
     outcome = _Outcome()
 
-    def on_device(peers: Peers, parts: list[Any]) -> list[Any]:
-        with _as(device(peers)), _Effects(values) as effects:
+    def on_device(peers: shard_map.Device, *parts: Tensor) -> list[Tensor]:
+        with _as(Device(peers, mesh, uneven_rows)), _Effects(values) as effects:
             outcome.skeleton, outputs = trees.split(call(parts), ops.convert_to_tensor, masks=True)
         outcome.assigned, outcome.owners = list(effects.assigned.values()), effects.owners
         for owner, loss in zip(effects.owners, effects.losses, strict=True):
@@ -174,18 +174,13 @@ def _run_group(
         return [*outputs, *map(effects.get_current_value, outcome.assigned), *effects.losses]
 
     with constraints.paused() as constraining:
-
-        def spread(stack: Any) -> Any:
-            if not constraining or tracing.current is None or stack.shape[0] != mesh.size:
-                return stack
-            return tracing.current.constrain(
-                stack, (mesh.axis_names, *[FREE] * (len(stack.shape) - 1))
-            )
-
-        results = backend_scopes.current().mapped(on_device, list(map(spread, stacks)))
+        grid = Grid(mesh.shape, mesh if constraining else None)
+        if (count := stacks[0].shape[0]) != mesh.size:
+            grid = Grid({"devices": count}, None)
+        results = shard_map.map_stacks(on_device, stacks, grid, vectorize=True)
         end = len(results) - len(outcome.owners)
         start = end - len(outcome.assigned)
-        outcome.outputs = list(map(spread, results[:start]))
+        outcome.outputs = list(map(grid.spread, results[:start]))
     outcome.values, outcome.losses = results[start:end], results[end:]
     return outcome
 
@@ -204,7 +199,7 @@ def has_rows(value: Any) -> bool:
     return bool(len(getattr(value, "shape", ()))) and not hasattr(value, "assign")
 
 
-def _joined(stacks: Sequence[Any]) -> Any:
+def _joined(stacks: Sequence[Tensor]) -> Tensor:
     flat = [
         ops.reshape(x, (x.shape[0] * x.shape[1], *x.shape[2:])) if len(x.shape) > 1 else x
         for x in stacks
@@ -212,13 +207,13 @@ def _joined(stacks: Sequence[Any]) -> Any:
     return flat[0] if len(flat) == 1 else ops.concatenate(flat)
 
 
-def _mean(stacks: Sequence[Any], cut: _Cut) -> Any:
+def _mean(stacks: Sequence[Tensor], cut: _Cut) -> Tensor:
     """Over the devices, each weighted by its rows."""
     pairs = zip(stacks, cut.groups, strict=True)
     return sum(ops.sum(stack, axis=0) * (size / cut.rows) for stack, (_, size) in pairs)
 
 
-def _merged(variable: keras.Variable, stacks: Sequence[Any], cut: _Cut) -> Any:
+def _merged(variable: keras.Variable, stacks: Sequence[Tensor], cut: _Cut) -> Tensor:
     """One value for a variable that each device has assigned, as its `aggregation` says."""
     if variable.aggregation == "sum":
         old = ops.convert_to_tensor(variable)

@@ -11,6 +11,7 @@ from keras import ops
 from .. import _compat, backends
 from ..backends import scopes as backend_scopes
 from ..backends import tensors
+from ..backends.aliases import Function, Tensor, Tree
 from ..backends.protocols import tracing
 from ..data import trees
 from ..parallel.distributions import active
@@ -23,8 +24,8 @@ from . import locating, mirroring
 
 
 def run(
-    function: Callable[[Any], Any], tree: Any, devices: Devices | None, variables: Sequence[Any]
-) -> Any:
+    function: Callable[[Tree], Tree], tree: Tree, devices: Devices | None, variables: Sequence[Any]
+) -> Tree:
     """`function(tree)` once per device. It may use `variables`."""
     mesh = mesh_for(devices, tree)
     is_eager = tracing.current is None and not backends.current().is_tracing()
@@ -37,7 +38,7 @@ def run(
     return locating.brought(results, mesh) if any(map(locating.mesh_of, arrays)) else results
 
 
-def call(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def call(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Tree:
     if mirroring.running.device or _compat.in_symbolic_scope():
         return function(*args, **kwargs)
     leaves = keras.tree.flatten(args)
@@ -52,13 +53,13 @@ def call(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, An
     whole = keras.tree.flatten((function, kwargs))
     variables = [v for x in (*leaves, *whole) for v in getattr(x, "variables", [x])]
 
-    def on_device(parts: Any) -> Any:
+    def on_device(parts: Tree) -> Tree:
         return function(*parts, **kwargs)
 
     return run(on_device, args, scopes.current().devices, variables)
 
 
-def mesh_for(devices: Devices | None, tree: Any = ()) -> Mesh:
+def mesh_for(devices: Devices | None, tree: Tree = ()) -> Mesh:
     """The placement's devices, else the distribution's, else the tensors', else all."""
     if active.distribution is not None:
         return scopes.mesh_for(devices, active.distribution)
@@ -68,7 +69,7 @@ def mesh_for(devices: Devices | None, tree: Any = ()) -> Mesh:
     return next(found, tensors.default.mesh) or Mesh({"batch": -1})
 
 
-def _whole(value: Any) -> Any:
+def _whole(value: Tensor) -> Tensor:
     """An ordinary tensor, through which gradients go back to the mesh."""
     at = None if isinstance(value, keras.Variable) else tensors.current().where(value)
     if at is None:

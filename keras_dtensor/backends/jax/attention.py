@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
 
+from ..aliases import Function, Tensor
 from ..protocols import Batch, tracing
-from ..xla.arrays import jax_mesh, sharding
+from ..xla import manual
 from .tracer import JaxTrace
 
 # Where each operand has its heads. All have their rows first.
@@ -34,15 +35,14 @@ def per_device(stock: Callable[..., Any]) -> Callable[..., Any]:
     return attention
 
 
-def _by_parts(stock: Callable[..., Any], batch: Batch, call: inspect.BoundArguments) -> Any:
+def _by_parts(stock: Function, batch: Batch, call: inspect.BoundArguments) -> Tensor:
     given = {k: v for k, v in call.arguments.items() if v is not None and v is not False}
     shape, mesh = given["query"].shape, batch.mesh
     is_global = batch.rows and len(shape) == 4 and shape[0] % batch.rows == 0
-    on_one_mesh = batch.anchored is None and mesh.size > 1
-    if not (is_global and on_one_mesh) or given.keys() & _UNSUPPORTED:
+    if not (is_global and manual.is_possible(batch)) or given.keys() & _UNSUPPORTED:
         return stock(**given)
 
-    def dividing(size: int, names: Any) -> tuple[str, ...] | None:
+    def dividing(size: int, names: Iterable[str]) -> tuple[str, ...] | None:
         taken: list[str] = []
         for name in names:
             if size % math.prod(mesh.shape[n] for n in (*taken, name)) == 0:
@@ -51,16 +51,13 @@ def _by_parts(stock: Callable[..., Any], batch: Batch, call: inspect.BoundArgume
 
     rows = dividing(shape[0], batch.axes)
     heads = dividing(given["key"].shape[2], (n for n in mesh.axis_names if n not in batch.axes))
-    operands, specs = {}, {}
+    operands, splits = {}, []
     for name in [name for name in _HEADS if name in given]:
         x = operands[name] = jax.lax.broadcast_to_rank(given.pop(name), 4)
         axes = {0: rows, _HEADS[name]: heads}
-        split = tuple(axes.get(d) if size > 1 else None for d, size in enumerate(x.shape))
-        specs[name] = sharding(mesh, split).spec
-    return jax.shard_map(
-        lambda own: stock(**own, **given),
-        mesh=jax_mesh(mesh),
-        in_specs=(specs,),
-        out_specs=specs["query"],
-        check_vma=False,
-    )(operands)
+        splits.append(tuple(axes.get(d) if size > 1 else None for d, size in enumerate(x.shape)))
+
+    def on_device(*shards: Tensor) -> Tensor:
+        return stock(**dict(zip(operands, shards, strict=True)), **given)
+
+    return manual.shard_map(on_device, mesh, splits, splits[0])(*operands.values())

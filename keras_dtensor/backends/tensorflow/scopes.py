@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import tensorflow as tf
 
 from ...sharding import EngineError
-from ..scopes import PerDevice
+from ..aliases import Function
+from ..grids import Collective, Grid
+from ..scopes import OnDevice
 from . import _compat
 from .graphs import LOOPS, Graphs
 
@@ -21,27 +22,25 @@ UNEVEN_MESHES = False
 named = tf.name_scope
 
 
-class _Peers:
+class _VectorizedPeers:
     def __init__(self, index: tf.Tensor, across: Callable[..., tf.Tensor]) -> None:
         self._index, self._across = index, across
 
-    def summed(self, tensor: Any) -> Any:
-        return self._collective(lambda stack: tf.reduce_sum(stack, 0), self.summed, tensor)
+    def exchange(self, collective: Collective, tensor: tf.Tensor) -> tf.Tensor:
+        def backward(gradient: tf.Tensor) -> tf.Tensor:
+            return self.exchange(collective.transposed, tf.convert_to_tensor(gradient))
 
-    def stacked(self, tensor: Any) -> Any:
-        return self._collective(tf.identity, lambda given: self.own(self.summed(given)), tensor)
-
-    def own(self, stack: Any) -> Any:
-        return tf.gather(stack, self._index)
-
-    def _collective(self, reduce: Any, backward: Any, tensor: Any) -> Any:
         # A tape outside sees the vectorised ops. One inside needs to be told the gradient.
         @tf.custom_gradient
-        def collective(value: tf.Tensor) -> Any:
-            return self._across(reduce, value), lambda given: backward(tf.convert_to_tensor(given))
+        def exchanged(value: tf.Tensor) -> tuple[tf.Tensor, Function]:
+            result = self._across(lambda stack: collective.on_stack(stack), value)
+            return result if collective.is_shared else self.own(result), backward
 
         with tf.name_scope(_COLLECTIVE):
-            return collective(tensor)
+            return exchanged(tensor)
+
+    def own(self, stack: tf.Tensor) -> tf.Tensor:
+        return tf.gather(stack, self._index)
 
 
 class _Alone:
@@ -50,15 +49,13 @@ class _Alone:
     def __init__(self, index: int, reason: str) -> None:
         self._index, self._reason = index, reason
 
-    def summed(self, tensor: Any) -> Any:
+    def exchange(self, collective: Collective, tensor: tf.Tensor) -> tf.Tensor:
         raise EngineError(
             f"on TensorFlow, per-device code can't have both a collective and {self._reason}. Make "
             "the two in different layers, and the model that holds them outside the mirrored view."
         )
 
-    stacked = summed
-
-    def own(self, stack: Any) -> Any:
+    def own(self, stack: tf.Tensor) -> tf.Tensor:
         return stack[self._index]
 
 
@@ -66,12 +63,15 @@ class _Unvectorizable(Exception):
     pass
 
 
-def mapped(function: PerDevice, stacks: Sequence[Any]) -> list[Any]:
-    differentiated = _compat.is_recording()
+def mapped(
+    function: OnDevice, stacks: Sequence[tf.Tensor], grid: Grid, vectorize: bool
+) -> list[tf.Tensor]:
+    """TensorFlow has no way but to vectorise."""
+    differentiated, count = _compat.is_recording(), grid.size(grid.names)
 
-    def run() -> list[Any]:
+    def run() -> list[tf.Tensor]:
         try:
-            return _vectorized(function, stacks, differentiated)
+            return _vectorized(function, stacks, count, differentiated)
         except _Unvectorizable as error:
             reason = str(error)
         warnings.warn(
@@ -79,19 +79,22 @@ def mapped(function: PerDevice, stacks: Sequence[Any]) -> list[Any]:
             "one by one. The numbers are the same.",
             stacklevel=2,
         )
-        devices = (_Alone(index, reason) for index in range(stacks[0].shape[0]))
+        devices = (_Alone(index, reason) for index in range(count))
         results = [function(device, list(map(device.own, stacks))) for device in devices]
         return list(map(tf.stack, zip(*results, strict=True)))
 
     return tf.function(run, autograph=False)() if tf.executing_eagerly() else run()
 
 
-def _vectorized(function: PerDevice, stacks: Sequence[Any], differentiated: bool) -> list[Any]:
-    graph, count = tf.compat.v1.get_default_graph(), stacks[0].shape[0]
+def _vectorized(
+    function: OnDevice, stacks: Sequence[tf.Tensor], count: int, differentiated: bool
+) -> list[tf.Tensor]:
+    graph = tf.compat.v1.get_default_graph()
     shapes: list[tf.TensorShape] = []
 
-    def body(index: tf.Tensor, across: Callable[..., tf.Tensor]) -> list[Any]:
-        peers, before, known = _Peers(index, across), len(graph.get_operations()), Graphs()
+    def body(index: tf.Tensor, across: Callable[..., tf.Tensor]) -> list[tf.Tensor]:
+        peers = _VectorizedPeers(index, across)
+        before, known = len(graph.get_operations()), Graphs()
         results = function(peers, [peers.own(stack) for stack in stacks])
         added = graph.get_operations()[before:]
         inner = [x for op in added for called in known.called(op) for x in known.all_ops(called)]

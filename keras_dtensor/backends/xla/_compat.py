@@ -203,9 +203,20 @@ def scattered_dimensions(scatter: Any) -> list[tuple[int, list[int]]]:
     return [(indices, [pair[0] for pair in pairs]), *updates]
 
 
-def is_per_device(operation: Any) -> bool:
-    """Whether an operation stands directly in a `shard_map`, which is not partitioned."""
-    return operation.parent.name == "sdy.manual_computation"
+def per_device_operations(lowered: Any) -> set[Any]:
+    """Those that a `shard_map` holds or calls, which are not partitioned."""
+    functions = ir.SymbolTable(lowered.compiler_ir().operation)
+    found, waiting = set(), list(operations(lowered, ["sdy.manual_computation"]))
+
+    def visit(operation: Any) -> Any:
+        if operation.name == "func.call" and operation not in found:
+            waiting.append(functions[operation.attributes["callee"].value].operation)
+        found.add(operation)
+        return ir.WalkResult.ADVANCE
+
+    while waiting:
+        waiting.pop().walk(visit)
+    return found
 
 
 _PRODUCTS = ("stablehlo.dot_general", "stablehlo.dot", "stablehlo.convolution")

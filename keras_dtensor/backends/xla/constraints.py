@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import math
 from collections.abc import Sequence
@@ -21,16 +22,18 @@ def apply(lowered: Any, batch: Batch, state: Sequence[Any]) -> None:
     mesh = batch.mesh
     split = {math.prod(x.shape) for x in state if x.ndim > 2 and not x.sharding.is_fully_replicated}
     names = ("custom_call", "convolution", "scatter", "set_dimension_size")
+    per_device = functools.cache(lambda: _compat.per_device_operations(lowered))
     for operation in _compat.operations(lowered, [f"stablehlo.{name}" for name in names]):
+        if operation.name.endswith(("convolution", "scatter")) and operation in per_device():
+            continue
         if operation.name == "stablehlo.convolution":
             # Only a kernel gradient sums over the leading dimension.
             if _compat.contracted_dimensions(operation)[0] == 0:
                 _guard_kernel_gradient(operation, mesh)
-            elif mesh.size > 1 and not _compat.is_per_device(operation):
+            elif mesh.size > 1:
                 _guard_convolution(operation, mesh, split)
         elif operation.name == "stablehlo.scatter":
-            if not _compat.is_per_device(operation):
-                _guard_scatter(operation, batch)
+            _guard_scatter(operation, batch)
         elif operation.name == "stablehlo.set_dimension_size":
             if not _compat.has_static_result(operation):
                 raise EngineError(

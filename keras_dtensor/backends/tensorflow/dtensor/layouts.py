@@ -7,6 +7,7 @@ propagate forwards from the state and the batch, by `signatures`, and put a rela
 from __future__ import annotations
 
 import json
+import math
 import os
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
@@ -100,6 +101,8 @@ class Propagation:
         specs: list[str | None] = []
         for axis, size in zip(axes, tensor.shape, strict=True):
             names = [] if axis == FREE else [n for n in names_in(axis) if self._sizes[n] > 1]
+            if size == math.prod(self._sizes[name] for name in names):  # an entry for each device
+                self._replicated.update(f'per-device work along "{name}"' for name in names[1:])
             specs.append(names[0] if names and size % self._sizes[names[0]] == 0 else None)
         for dimension, current in enumerate(self.specs(tensor)):
             if axes[dimension] == FREE and current not in specs:

@@ -1,0 +1,54 @@
+"""Code that runs on each device's shards as it is written, out of the partitioner's reach."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+
+from ...sharding import Axes, Mesh
+from ..aliases import Function, Tensor
+from ..grids import Collective, Names
+from ..protocols import Batch
+from .arrays import jax_mesh, sharding
+
+
+def is_possible(batch: Batch) -> bool:
+    """Whether the step is for one mesh of several devices, and this is not such code already."""
+    is_inside = bool(jax.sharding.get_abstract_mesh().manual_axes)
+    return batch.anchored is None and batch.mesh.size > 1 and not is_inside
+
+
+def shard_map(function: Function, mesh: Mesh, in_axes: Sequence[Axes], out_axes: Axes) -> Function:
+    """Every result is joined as `out_axes` say, and must be the same along the other axes."""
+    *ins, out = (sharding(mesh, axes).spec for axes in (*in_axes, out_axes))
+    return jax.shard_map(
+        function, mesh=jax_mesh(mesh), in_specs=tuple(ins), out_specs=out, check_vma=False
+    )
+
+
+class ManualPeers:
+    """The `Peers` along some mesh axes, inside `shard_map`."""
+
+    def __init__(self, names: Names) -> None:
+        self._names = names
+
+    def exchange(self, collective: Collective, tensor: Tensor) -> Tensor:
+        kind, grid, names, shift = collective
+        if kind == "all_to_all":
+            # Flat, or the CPU's compiler may lay the pieces out differently, and then refuse them.
+            flat = jax.lax.all_to_all(tensor.ravel(), names, 0, 0, tiled=True)
+            return flat.reshape(tensor.shape)
+        if kind == "permute":
+            # JAX numbers the devices in the mesh's order of axes, whatever order it is given.
+            ordered = tuple(n for n in jax.sharding.get_abstract_mesh().axis_names if n in names)
+            places = np.arange(grid.size(names)).reshape([grid.sizes[name] for name in ordered])
+            ring = places.transpose(list(map(ordered.index, names))).ravel()
+            pairs = zip(ring.tolist(), np.roll(ring, -shift).tolist(), strict=True)
+            return jax.lax.ppermute(tensor, ordered, list(pairs))
+        plain = {"sum": jax.lax.psum, "gather": jax.lax.all_gather}
+        return plain.get(kind, jax.lax.psum_scatter)(tensor, names)
+
+    def own(self, stack: Tensor) -> Tensor:
+        return jax.numpy.take(stack, jax.lax.axis_index(self._names), axis=0, mode="clip")
