@@ -44,7 +44,10 @@ class Effects:
         self.checks += messages
 
     def put_rows(self, cell: Cell, ids: Tensor, rows: Tensor) -> None:
-        """Overwrite distinct rows of a matrix in place, after the step. Negative ids are idle."""
+        """Overwrite distinct rows of a matrix in place, after the step. Negative ids are idle.
+
+        `rows` has a block for each shard, as `Trace.take_rows` gives them.
+        """
         self.require_current(cell)
         self.patches[cell] = ids, rows
 

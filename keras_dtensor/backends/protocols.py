@@ -70,7 +70,11 @@ class Trace(Protocol):
         """False where a loss would need to, but can't: in one of TensorFlow's loops or branches."""
 
     def take_rows(self, cell: Cell, ids: Tensor) -> Tensor:
-        """Rows of a matrix, which stays where it is. The ids are valid, and there's no gradient."""
+        """Rows of a matrix, which stays where it is. The ids are valid, and there's no gradient.
+
+        If the step splits the matrix by rows, each shard answers for itself: the result has one
+        block for each along its first dimension, right only for the ids that this shard owns.
+        """
 
     def constrain(self, tensor: Tensor, axes: Axes) -> Tensor:
         """`tensor`, and its gradient, laid out as `axes` say."""

@@ -14,6 +14,7 @@ import numpy as np
 from keras import ops
 
 from .. import _compat, backends
+from ..backends.aliases import Tensor
 from ..backends.protocols import Trace
 from . import updates
 from .requests import Request
@@ -29,9 +30,9 @@ class Group:
     stack: Stack
     requests: dict[Any, Request]
     # Numbers of the stack's rows, and -1 for padding.
-    ids: Any
+    ids: Tensor
 
-    def apart(self, joined: Any) -> list[Any]:
+    def apart(self, joined: Tensor) -> list[Tensor]:
         """Each request's part of a tensor that begins like `ids`."""
         widths = [_width(request) for request in self.requests.values()]
         ends = list(itertools.accumulate(widths))[:-1]
@@ -44,7 +45,7 @@ class Group:
 
 def in_step(
     trace: Trace, tables: Tables, requests: Mapping[K, Request], learns: bool
-) -> dict[K, Any]:
+) -> dict[K, Tensor]:
     groups = _groups(trace, tables, requests)
     found = [updates.take(trace, group.stack.variable, group.ids) for group in groups]
     if learns:
@@ -58,7 +59,7 @@ def in_step(
 
 
 def row_gradients(
-    trace: Trace, tables: Tables, requests: Mapping[K, Request], gradients: Mapping[K, Any]
+    trace: Trace, tables: Tables, requests: Mapping[K, Request], gradients: Mapping[K, Tensor]
 ) -> dict[Stack, updates.Gradient]:
     """From the gradients of the activations."""
     pieces = collections.defaultdict(list)
@@ -74,7 +75,7 @@ def row_gradients(
     return {stack: updates.summed(trace, own) for stack, own in pieces.items()}
 
 
-def elsewhere(tables: Tables, request: Request) -> Any:
+def elsewhere(tables: Tables, request: Request) -> Tensor:
     """Such a trace can't raise, so an id that is an error gives NaN."""
     request = _widened(request).cut_to_length()
     table, ids = request.table, request.ids
@@ -106,10 +107,9 @@ def _groups(trace: Trace, tables: Tables, requests: Mapping[Any, Request]) -> li
     ]
 
 
-def _row_numbers(trace: Trace, stack: Stack, requests: Sequence[Request]) -> Any:
+def _row_numbers(trace: Trace, stack: Stack, requests: Sequence[Request]) -> Tensor:
     ids = _side_by_side([ops.reshape(r.ids, (r.ids.shape[0], _width(r))) for r in requests])
-    if stack.variable.layout.is_split:  # any device may own any id
-        ids = trace.constrain(ids, (None, None))
+    ids = _shared(trace, stack, ids)
     columns = [request for request in requests for _ in range(_width(request))]
     dtype = keras.backend.standardize_dtype(ids.dtype)
     sizes = np.array([[r.table.vocabulary_size for r in columns]], dtype)
@@ -121,7 +121,13 @@ def _row_numbers(trace: Trace, stack: Stack, requests: Sequence[Request]) -> Any
         bad_values = ops.where(ops.logical_and(over, policies == "error"), ids, -1)
         trace.effects.add_check(ops.max(bad_values, axis=0), list(map(_complaint, columns)))
     ids = ops.where(over, np.where(policies == "clip", sizes - 1, -1), ids)
-    return ops.cast(ops.where(ids >= 0, ops.add(ids, starts), -1), "int32")
+    # Constrained again, or the compiler would split the lines above and gather the ids twice.
+    return _shared(trace, stack, ops.cast(ops.where(ids >= 0, ops.add(ids, starts), -1), "int32"))
+
+
+def _shared(trace: Trace, stack: Stack, ids: Tensor) -> Tensor:
+    """Any device may own any id of a split table."""
+    return trace.constrain(ids, (None, None)) if stack.variable.layout.is_split else ids
 
 
 def _complaint(request: Request) -> str:
@@ -147,5 +153,5 @@ def _width(request: Request) -> int:
     return math.prod(request.ids.shape[1:])
 
 
-def _side_by_side(parts: Sequence[Any]) -> Any:
+def _side_by_side(parts: Sequence[Tensor]) -> Tensor:
     return parts[0] if len(parts) == 1 else ops.concatenate(parts, axis=1)

@@ -11,14 +11,16 @@ from __future__ import annotations
 import collections
 import functools
 import operator
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import keras
 from keras import ops
 
 from .. import _compat, backends
+from ..backends.aliases import Tensor
 from ..backends.protocols import Trace
+from ..parallel.shard_map import Device, PerDevice, shard_map
 from ..sharding import EngineError
 from . import optimizers
 from .stacks import Stack, Tables
@@ -27,32 +29,52 @@ from .stacks import Stack, Tables
 class Gradient(NamedTuple):
     """Distinct ids, with -1 in the spare places, and the gradient of each one's row."""
 
-    ids: Any
-    rows: Any
+    ids: Tensor
+    rows: Tensor
 
 
 class Pending:
     """What backward passes have brought for one layer since its last update."""
 
     def __init__(self) -> None:
-        self.pieces: dict[Stack, list[tuple[Any, Any]]] = collections.defaultdict(list)
+        self.pieces: dict[Stack, list[tuple[Tensor, Tensor]]] = collections.defaultdict(list)
         self.gradients: dict[Stack, Gradient] = {}
-        self.norm: Any = 0.0
+        self.norm: Tensor = 0.0
         # Whether an optimizer has since run on other weights.
         self.passed_over = False
 
 
-def take(trace: Trace, variable: keras.Variable, ids: Any) -> Any:
-    """Row 0 stands in for a negative id."""
-    rows = trace.take_rows(variable.cell, ops.maximum(ids, 0))
+def take(trace: Trace, variable: keras.Variable, ids: Tensor) -> Tensor:
+    """The rows of a matrix of ids. That of a negative id means nothing."""
+    blocks, layout = _blocks(trace, variable, ids), variable.layout
+    if blocks.shape[0] == ids.shape[0]:
+        return blocks
+    (down, across), height = layout.axes, layout.shard_shape(tuple(variable.shape))[0]
+    # A device then receives the rows of its own examples alone.
+    scatters = ids.shape[0] % layout.parts[0] == 0
+
+    def owned(device: Device, rows: Tensor) -> list[Tensor]:
+        first = device.index() * height
+        is_own = ops.logical_and(ids >= first, ids < first + height)
+        rows = ops.where(ops.expand_dims(is_own, -1), rows, 0)
+        return [device.reduce_scatter(rows) if scatters else rows]
+
+    joined = (down,) if scatters else ()
+    return shard_map(owned, layout.mesh, [(down,)], [joined], vectorize=bool(across))(blocks)[0]
+
+
+def _blocks(trace: Trace, variable: keras.Variable, ids: Tensor) -> Tensor:
+    """Each shard's answer for the ids, which stays on its device; see `Trace.take_rows`."""
+    rows, (down, across) = trace.take_rows(variable.cell, ops.maximum(ids, 0)), variable.layout.axes
     if not variable.layout.is_split:
         return rows
-    return trace.constrain(rows, (*[None] * len(ids.shape), variable.layout.axes[1]))
+    down = down if rows.shape[0] > ids.shape[0] else None
+    return trace.constrain(rows, (down, *[None] * (len(ids.shape) - 1), across))
 
 
 def tapped(
-    trace: Trace, tables: Tables, places: Sequence[tuple[Stack, Any]], found: Sequence[Any]
-) -> list[Any]:
+    trace: Trace, tables: Tables, places: Sequence[tuple[Stack, Tensor]], found: Sequence[Tensor]
+) -> list[Tensor]:
     """The rows `found` at `places`, such that their gradients become pending."""
     notes = trace.effects.notes
     if tables not in notes or notes[tables].passed_over:
@@ -65,7 +87,7 @@ def tapped(
     if pending.gradients:
         raise twice
 
-    def receive(gradients: list[Any]) -> Any:
+    def receive(gradients: list[Tensor]) -> Tensor:
         nonlocal received
         if received:
             raise twice
@@ -82,7 +104,7 @@ def tapped(
     return backends.current().tap(ops.convert_to_tensor(tables.anchor), found, receive)
 
 
-def summed(trace: Trace, pieces: Sequence[tuple[Any, Any]]) -> Gradient:
+def summed(trace: Trace, pieces: Sequence[tuple[Tensor, Tensor]]) -> Gradient:
     """Adds up the gradients of repeated ids. Each piece is ids, and a gradient for each."""
     lists = [ops.reshape(trace.constrain(ids, (None, None)), (-1,)) for ids, _ in pieces]
     ids = trace.constrain(ops.concatenate(lists), (None,))
@@ -97,7 +119,8 @@ def summed(trace: Trace, pieces: Sequence[tuple[Any, Any]]) -> Gradient:
     parts, start = [], 0
     for own, (_, rows) in zip(lists, pieces, strict=True):
         size = own.shape[0]
-        rows = ops.reshape(rows, (size, rows.shape[-1]))
+        # Gathered first: adding the devices' sums up instead would move twice the bytes.
+        rows = ops.reshape(trace.constrain(rows, (None, None, None)), (size, rows.shape[-1]))
         parts.append(ops.segment_sum(rows, places[start : start + size], count))
         start += size
     total = functools.reduce(operator.add, parts)
@@ -105,7 +128,7 @@ def summed(trace: Trace, pieces: Sequence[tuple[Any, Any]]) -> Gradient:
 
 
 def with_model(
-    trace: Trace, optimizer: keras.Optimizer, gradients: Sequence[Any], weights: Sequence[Any]
+    trace: Trace, optimizer: keras.Optimizer, gradients: Sequence[Tensor], weights: Sequence[Tensor]
 ) -> None:
     """Update the tables whose anchors are among `weights`, as `optimizer` is about to."""
     scales = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
@@ -131,29 +154,47 @@ def apply(
     trace: Trace,
     gradients: Mapping[Stack, Gradient],
     model_optimizer: keras.Optimizer | None = None,
-    finite: Any = None,
+    finite: Tensor = None,
 ) -> None:
     """Nothing changes if `finite` is false."""
     for stack, (ids, gradient) in gradients.items():
         optimizer, table = stack.optimizer or model_optimizer, stack.variable
         assert optimizer is not None
         slots = optimizers.slots_of(optimizer, table)
-        rows, *state = (ops.cast(take(trace, v, ids), "float32") for v in (table, *slots.values()))
-        values = dict(zip(slots, state, strict=True))
-        rate = ops.cast(optimizer.learning_rate, "float32")
-        if _compat.decays(optimizer, table):
-            rows = rows - rows * optimizer.weight_decay * rate
+        variables = table, *slots.values()
         gradient = _clipped(optimizer, stack, ids, ops.cast(gradient, "float32"))
-        rows = optimizers.rule_of(optimizer).step(optimizer, rate, rows, gradient, values)
+        step = _stepper(optimizer, table, slots, gradient)
+        blocks = [ops.cast(_blocks(trace, variable, ids), "float32") for variable in variables]
+        if blocks[0].shape[0] == ids.shape[0]:
+            blocks = step(None, *blocks)
+        else:  # every device steps its own block, and keeps the rows that it owns
+            axes = [table.layout.axes[:1]] * len(blocks)
+            blocks = shard_map(step, table.layout.mesh, axes, axes, vectorize=True)(*blocks)
         ids = ids if finite is None else ops.where(finite, ids, -1)
-        for variable, new in zip((table, *slots.values()), (rows, *values.values()), strict=True):
+        for variable, new in zip(variables, blocks, strict=True):
             trace.effects.put_rows(variable.cell, ids, ops.cast(new, variable.dtype))
     with _compat.outside_stateless_scope():
         for own in dict.fromkeys(stack.optimizer for stack in gradients if stack.optimizer):
             own.iterations.assign_add(1 if finite is None else ops.cast(finite, "int32"))
 
 
-def _clipped(optimizer: keras.Optimizer, stack: Stack, ids: Any, gradient: Any) -> Any:
+def _stepper(
+    optimizer: keras.Optimizer, table: keras.Variable, slots: Iterable[str], gradient: Tensor
+) -> PerDevice:
+    """The function from some rows and their slots to the new ones."""
+    rate = ops.cast(optimizer.learning_rate, "float32")
+
+    def step(_: Device | None, rows: Tensor, *state: Tensor) -> list[Tensor]:
+        values = dict(zip(slots, state, strict=True))
+        if _compat.decays(optimizer, table):
+            rows = rows - rows * optimizer.weight_decay * rate
+        rows = optimizers.rule_of(optimizer).step(optimizer, rate, rows, gradient, values)
+        return [rows, *values.values()]
+
+    return step
+
+
+def _clipped(optimizer: keras.Optimizer, stack: Stack, ids: Tensor, gradient: Tensor) -> Tensor:
     if optimizer.clipvalue:
         return ops.clip(gradient, -optimizer.clipvalue, optimizer.clipvalue)
     if not optimizer.clipnorm:

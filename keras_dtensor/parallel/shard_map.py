@@ -21,7 +21,7 @@ from ..sharding.layout import Axis, names_in, show_axes
 from . import constraints
 
 # Takes a `Device` and that device's tensors, and gives a list of tensors.
-PerDevice = Callable[..., Sequence[Tensor]]
+PerDevice = Callable[..., list[Tensor]]
 
 
 class Device:

@@ -162,6 +162,7 @@ DISTRIBUTIONS = {
         (15, 2),
     ),
     "stage 1": (lambda: kd.FullySharded(stage=1), (8, 4)),
+    "remat": (lambda: kd.FullySharded(remat=True), (8, 4)),
     "auto on a mesh": (lambda: kd.AutoParallel(SQUARE), (8, 4)),
     "one device": (lambda: kd.DataParallel(kd.Mesh({"batch": 1})), (30, 4)),
 }

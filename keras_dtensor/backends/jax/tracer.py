@@ -13,6 +13,7 @@ from ..effects import NESTED, Effects
 from ..passes.graph import Note
 from ..protocols import Batch, PureStep, StepFunction, tracing
 from ..storage.cell import Cell
+from ..xla import manual, rows
 from ..xla.arrays import sharding
 from . import constraints, marks
 
@@ -41,7 +42,10 @@ class JaxTrace:
 
     def take_rows(self, cell: Cell, ids: Any) -> Any:
         self.effects.require_current(cell)
-        return jnp.take(self.read(cell, trainable=False), ids, axis=0, mode="clip")
+        matrix = self.read(cell, trainable=False)
+        if cell.layout.parts[0] > 1 and manual.is_possible(self.batch):
+            return rows.take(matrix, cell.layout, ids)
+        return jnp.take(matrix, ids, axis=0, mode="clip")
 
     def constrain(self, tensor: Any, axes: Axes) -> Any:
         if isinstance(tensor, jax.Array) and self._in_stages:

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from ..passes.graph import Note
 from . import _compat
-from .tracer import HOST
+from .tracer import HOST, SHARD_ROWS
 
 CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 BRANCHES = ("If", "StatelessIf", "Case", "StatelessCase")
@@ -142,13 +142,11 @@ def is_sparse_guard(op: tf.Operation, branches: Sequence[Any]) -> bool:
 def is_only_gathered(handle: tf.Tensor, used: Container[str]) -> bool:
     """Whether a graph uses this variable, a matrix, for nothing but some of its rows."""
     users = [op for op in handle.consumers() if op.type not in _READS or op.outputs[0].name in used]
-    return all(
-        op.type == "ResourceGather"
-        and not op.get_attr("batch_dims")
-        and op.inputs[1].shape.is_fully_defined()
-        and op.outputs[0].shape.rank == op.inputs[1].shape.rank + 1
-        for op in users
-    )
+    return all(map(takes_shard_rows, users))
+
+
+def takes_shard_rows(op: tf.Operation) -> bool:
+    return op.type == "ResourceGather" and SHARD_ROWS in op.name
 
 
 def is_host_mark(op: tf.Operation) -> bool:

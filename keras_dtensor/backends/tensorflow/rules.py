@@ -3,22 +3,33 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 import tensorflow as tf
 
-from . import streams
-
-if TYPE_CHECKING:
-    from .functionalize import Functionalizer
+from ...sharding import EngineError
+from ..aliases import Tensor
+from . import graphs, streams
 
 # Keys in `Functionalizer.state`, beside the variables.
 FAULT, STREAM = "fault", "stream"
 
 Rule = Callable[..., Any]
 RULES: dict[str, Rule] = {}
+
+
+class Functionalizer(Protocol):
+    """What a rule may ask of the functionalizer that applies it."""
+
+    state: dict[Any, Tensor]
+
+    def copy(self, op: tf.Operation, inputs: Sequence[Tensor]) -> list[Tensor]: ...
+
+    def require(self, holds: tf.Tensor, message: str) -> None: ...
+
+    def refuse(self, op: tf.Operation, reason: str) -> EngineError: ...
 
 
 def constant(value: Any) -> np.ndarray | None:
@@ -121,11 +132,24 @@ def _gather(
     batch_dims = op.get_attr("batch_dims")
     if op.type == "ResourceGather":
         table, axis = functionalizer.state[table.key], tf.constant(batch_dims)
+    if graphs.takes_shard_rows(op) and not (tf.is_tensor(table) and indices.shape[0] == 1):
+        return _shard_rows(table, indices)
     if (dimension := constant(axis)) is not None:
         indices = _in_range(functionalizer, op, indices, table.shape[int(dimension)])
-    if not tf.is_tensor(table):  # the engine keeps it split
-        return table.gather(indices)
     return tf.raw_ops.GatherV2(params=table, indices=indices, axis=axis, batch_dims=batch_dims)
+
+
+def _shard_rows(table: Tensor, copies: tf.Tensor) -> tf.Tensor:
+    """Every shard gives its rows at the places that the ids have in their owners' shards."""
+    (shards, *shape), (rows, width) = copies.shape, table.shape
+    height = -(-rows // shards)
+    places = tf.reshape(tf.slice(copies, [0] * copies.shape.rank, [1, *shape]), shape) % height
+    if not tf.is_tensor(table):  # the engine keeps it as it is stored
+        return table.gather(places)
+    if shards * height > rows:  # XLA fuses this into the gather
+        table = tf.pad(table, [(0, shards * height - rows), (0, 0)])
+    table = tf.reshape(table, [shards, height, width])
+    return tf.raw_ops.GatherV2(params=table, indices=places, axis=1)
 
 
 @_rule("GatherNd", "ResourceGatherNd")

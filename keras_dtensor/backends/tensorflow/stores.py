@@ -127,22 +127,26 @@ class VisibleStore:
         local = dict(zip(native_layout(self.unfolded)[1], components, strict=True))
         return shards(self.spec.shape, self.layout, local, owners(self.layout.mesh))
 
-    def put_rows(self, ids: np.ndarray, rows: np.ndarray) -> None:
-        """Overwrite rows of a matrix in place, device by device. Negative ids are idle."""
+    def put_rows(self, ids: np.ndarray, components: list[np.ndarray]) -> None:
+        """Overwrite rows of a matrix in place, device by device. Negative ids are idle.
+
+        Each device's component holds the new rows of one or more shards, its own among them.
+        """
         places = blocks.device_indices(self.spec.shape, self.layout)
-        width = blocks.padded_shape(self.spec.shape, self.layout)[1]
-        if width != rows.shape[1]:
-            rows = np.pad(rows, ((0, 0), (0, width - rows.shape[1])))
+        height = self.layout.shard_shape(self.spec.shape)[0]
+        padding = blocks.padded_shape(self.spec.shape, self.layout)[1] - self.spec.shape[1]
         # An unfolded dimension has ones in front of it.
         down, across = (len(names_in(axis)) or 1 for axis in self.layout.axes)
         positions = native_layout(self.unfolded)[1]
-        for handle, position in zip(self._idle_handles(), positions, strict=True):
+        for handle, position, rows in zip(self._idle_handles(), positions, components, strict=True):
             span, columns = places[position]
             own = np.flatnonzero((span.start <= ids) & (ids < span.stop))
             if own.size:
                 indices = np.zeros((own.size, down), np.int64)
                 indices[:, -1] = ids[own] - span.start
-                updates = rows[own, columns].reshape(own.size, *[1] * (across - 1), -1)
+                new = rows[span.start // height * len(ids) % len(rows) + own]
+                new = np.pad(new, ((0, 0), (0, padding))) if padding else new
+                updates = new[:, columns].reshape(own.size, *[1] * (across - 1), -1)
                 tf.raw_ops.ResourceScatterNdUpdate(ref=handle, indices=indices, updates=updates)
                 # After a scatter, TensorFlow would copy the shard for every read.
                 tf.raw_ops.DisableCopyOnRead(resource=handle)

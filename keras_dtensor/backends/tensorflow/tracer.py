@@ -21,6 +21,8 @@ from . import _compat
 
 # The mark on a tensor that the host computes. Others are JSON: a constraint's axes, or a `Note`.
 HOST = "host"
+# In the name of a gather that each shard may answer for itself. Its ids have a copy for each.
+SHARD_ROWS = "kd_shard_rows"
 
 _LOOKUPS = (
     keras.layers.CategoryEncoding,
@@ -36,7 +38,8 @@ _LOOKUPS = (
 class GraphTrace:
     """Each cell that the step touches gets an empty variable to stand in for it."""
 
-    def __init__(self) -> None:
+    def __init__(self, batch: Batch) -> None:
+        self._is_on_one_mesh = batch.anchored is None and batch.mesh.size > 1
         self.made_variables = False
         self.effects = Effects()
         self.stand_ins: dict[Cell, tf.Variable] = {}
@@ -63,8 +66,12 @@ class GraphTrace:
         if not self.can_add_checks():
             raise EngineError(NESTED)
         table = self.read(cell, trainable=False)
-        rows = tf.raw_ops.ResourceGather(resource=table.handle, indices=ids, dtype=table.dtype)
-        return tf.stop_gradient(rows)
+        shards = cell.layout.parts[0] if self._is_on_one_mesh else 1
+        copies = tf.broadcast_to(ids, [shards, *ids.shape])
+        rows = tf.raw_ops.ResourceGather(
+            resource=table.handle, indices=copies, dtype=table.dtype, name=SHARD_ROWS
+        )
+        return tf.stop_gradient(tf.reshape(rows, [shards * ids.shape[0], *rows.shape[2:]]))
 
     def constrain(self, tensor: Any, axes: Axes) -> Any:
         return self._marked(tensor, json.dumps(axes), json.dumps(axes))
@@ -179,7 +186,7 @@ def tensor_spec(spec: Spec) -> tf.TensorSpec:
 
 
 def trace(function: StepFunction, batch: Batch, again: bool = False) -> Traced:
-    recorder = GraphTrace()
+    recorder = GraphTrace(batch)
     # For XLA, TensorFlow builds the gradients of loops and conditions with static shapes and
     # without optionals, which suits DTensor too. Nothing is compiled here.
     traced = tf.function(
@@ -198,7 +205,7 @@ def trace(function: StepFunction, batch: Batch, again: bool = False) -> Traced:
 
 def host_function(function: StepFunction, batch: Batch, wanted: Sequence[int]) -> Any:
     """A function from a batch's arrays to those of the step's `on_host` tensors in `wanted`."""
-    recorder = GraphTrace()
+    recorder = GraphTrace(batch)
     specs = [tensor_spec(spec) for spec in batch.specs]
     with tf.device("CPU:0"):
         whole = tf.compat.v1.wrap_function(lambda *inputs: recorder.run(function, inputs), specs)

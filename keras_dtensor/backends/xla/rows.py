@@ -1,32 +1,49 @@
-"""Overwrites some rows of a stored matrix, each device in its own shard."""
+"""Reads and overwrites some rows of a matrix, each device in its own shard.
+
+By hand, because the partitioner would sum the rows that it reads over all the devices, and may
+choose to all-reduce the whole matrix for a write.
+"""
 
 from __future__ import annotations
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
-from jax.sharding import PartitionSpec
 
-from ...sharding import Layout
-from ...sharding.layout import names_in
-from .arrays import jax_mesh
+from ...sharding import Layout, blocks
+from ...sharding.layout import Axis, Shape, names_in
+from ..aliases import Tensor
+from . import manual
 
 _WHOLE_ROWS = jax.lax.ScatterDimensionNumbers((1,), (0,), (0,))
 
 
-def put(stored: Any, layout: Layout, ids: Any, rows: Any) -> Any:
-    """By hand, because the partitioner may choose to all-reduce the whole matrix."""
+def take(matrix: Tensor, layout: Layout, ids: Tensor) -> Tensor:
+    """As `Trace.take_rows`. The padding is fused into the gather, so no shard is copied."""
     down, across = layout.axes
-    rows = jnp.pad(rows, ((0, 0), (0, stored.shape[1] - rows.shape[1])))
 
-    def on_device(shard: Any, ids: Any, rows: Any) -> Any:
-        first = jax.lax.axis_index(names_in(down)) * len(shard) if down else 0
-        own = (ids - first)[:, None]
+    def on_device(shard: Tensor, ids: Tensor) -> Tensor:
+        return jnp.take(shard, _local(ids, shard, down), axis=0, mode="clip")
+
+    joined = (down, *[None] * (ids.ndim - 1), across)
+    stored = _padded(matrix, blocks.padded_shape(matrix.shape, layout))
+    rows = manual.shard_map(on_device, layout.mesh, [layout.axes, ()], joined)(stored, ids)
+    return rows[..., : matrix.shape[1]]
+
+
+def put(stored: Tensor, layout: Layout, ids: Tensor, rows: Tensor) -> Tensor:
+    """As `Effects.put_rows`, on the padded matrix."""
+
+    def on_device(shard: Tensor, ids: Tensor, rows: Tensor) -> Tensor:
+        own = _local(ids, shard, layout.axes[0])[:, None]
         return jax.lax.scatter(shard, own, rows, _WHOLE_ROWS, unique_indices=True, mode="drop")
 
-    specs = PartitionSpec(down, across), PartitionSpec(), PartitionSpec(None, across)
-    mesh = jax_mesh(layout.mesh)
-    return jax.shard_map(on_device, mesh=mesh, in_specs=specs, out_specs=specs[0], check_vma=False)(
-        stored, ids, rows
-    )
+    write = manual.shard_map(on_device, layout.mesh, [layout.axes, (), layout.axes], layout.axes)
+    return write(stored, ids, _padded(rows, (len(rows), stored.shape[1])))
+
+
+def _local(ids: Tensor, shard: Tensor, down: Axis) -> Tensor:
+    return ids - jax.lax.axis_index(names_in(down)) * len(shard) if down else ids
+
+
+def _padded(matrix: Tensor, shape: Shape) -> Tensor:
+    return jnp.pad(matrix, [(0, n - m) for n, m in zip(shape, matrix.shape, strict=True)])

@@ -22,7 +22,7 @@ from . import buckets
 from .flows import Flows
 from .layouts import Propagation, Specs
 from .rewrites import DTensorFunctionalizer
-from .rows import StoredRows
+from .rows import StoredRows, patch_specs
 
 
 class _Unsplit(DTensorFunctionalizer):
@@ -121,7 +121,8 @@ class DTensorProgram(Executable):
             for position, (key, _, to) in enumerate(ports.outputs or ()):
                 specs[position] = self._chosen[key] = _specs(to) if to else specs[position]
             outputs = list(map(layouts.relayout, outputs, specs))
-            outputs += [layouts.relayout(x, [None] * x.shape.rank) for x in layouts.settle(patches)]
+            specs = [own for cell in step.patched for own in patch_specs(cell.layout)]
+            outputs += map(layouts.relayout, layouts.settle(patches), specs)
             buckets.combine(layouts)
             # Nothing is assigned until everything is computed, so a failed step changes nothing.
             with tf.control_dependencies([*stored, *outputs]):
@@ -157,11 +158,11 @@ class DTensorProgram(Executable):
             outputs = _attempt(self._mesh, self._call, inputs)
         if not self._is_whole:
             return outputs
-        values = [arrays.to_numpy(output) for output in outputs]
+        outputs = list(outputs)
         for cell in reversed(self._step.patched):  # DTensor has no scatter into a variable
-            rows, ids = values.pop(), values.pop()
-            working_store(cell).put_rows(ids, rows)
-        return values
+            rows, ids = outputs.pop(), arrays.to_numpy(outputs.pop())
+            working_store(cell).put_rows(ids, list(map(arrays.view, dtensor.unpack(rows))))
+        return list(map(arrays.to_numpy, outputs))
 
 
 def _has_collectives(mesh: Mesh) -> bool:
