@@ -21,6 +21,7 @@ CORE = {
     "tensors/test_tensors.py::test_reversing_and_masking": ALL,
     # What is assumed of other libraries, and what is promised to users
     "test_compat.py": JAX | DTENSOR,
+    "test_imports.py": JAX,
     "test_reference.py": JAX,
     "test_runtime.py::test_a_process_from_import_to_shutdown": JAX,
     "checkpoint/test_save_and_restore.py::test_format_1_still_opens": ALL,
