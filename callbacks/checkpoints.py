@@ -21,12 +21,29 @@ from keras_dtensor.training.run import Resumable, Run
 
 
 class ShardedCheckpoint(Resumable):
-    """Saves the whole state of a `fit` in `directory`, and resumes from it when run again.
+    """Saves the whole state of a `fit` in the background, and resumes from it when run again.
 
-    `save_freq` is "epoch", or a number of steps counted over the whole run. The run's last step
-    is saved too, and so is the one at which any process gets SIGTERM. The newest `max_to_keep`
-    are kept (None keeps all), the best by `monitor`, and the last one before the state turned
-    NaN or infinite, from which a rerun resumes. `dtype="bfloat16"` rounds the matrices.
+    The run's last step is saved too, and so is the one at which any process gets SIGTERM. The last
+    checkpoint before the state turned NaN or infinite is kept, and a rerun resumes from it.
+
+    Args:
+        directory: A folder, or a `gs://` or `s3://` URL, for this run alone.
+        dtype: "bfloat16" rounds the float32 matrices, and `None` keeps them exact.
+        save_freq: "epoch", or a number of steps counted over the whole run.
+        max_to_keep: How many of the newest are kept. `None` keeps all.
+        monitor: The log that says which checkpoint is the best. That one is kept too.
+        mode: Whether the best is the "min" or the "max", or "auto" to tell from the name.
+        resume: Whether to go on from the newest checkpoint, or to start afresh.
+
+    Example:
+
+    ```python
+    model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(4)])
+    model.compile("sgd", "mse")
+    x, y = np.ones((16, 8)), np.ones((16, 4))
+    saving = kd.callbacks.ShardedCheckpoint("run/")
+    model.fit(x, y, callbacks=[saving], distribution=kd.FullySharded())
+    ```
     """
 
     exact_resume = False
@@ -165,7 +182,25 @@ class ShardedCheckpoint(Resumable):
 class BF16Checkpoint(ShardedCheckpoint):
     """A `ShardedCheckpoint` of half the size, with float32 matrices rounded to bfloat16.
 
-    `exact_resume=True` also keeps the dropped bits of the newest, so that a resume is exact.
+    Args:
+        directory: A folder, or a `gs://` or `s3://` URL, for this run alone.
+        dtype: "bfloat16" rounds the float32 matrices, and `None` keeps them exact.
+        save_freq: "epoch", or a number of steps counted over the whole run.
+        max_to_keep: How many of the newest are kept. `None` keeps all.
+        monitor: The log that says which checkpoint is the best. That one is kept too.
+        mode: Whether the best is the "min" or the "max", or "auto" to tell from the name.
+        resume: Whether to go on from the newest checkpoint, or to start afresh.
+        exact_resume: Whether to keep the dropped bits of the newest too, so that a resume is exact.
+
+    Example:
+
+    ```python
+    model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(4)])
+    model.compile("sgd", "mse")
+    x, y = np.ones((16, 8)), np.ones((16, 4))
+    saving = kd.callbacks.BF16Checkpoint("run/", exact_resume=True)
+    model.fit(x, y, callbacks=[saving], distribution=kd.FullySharded())
+    ```
     """
 
     def __init__(

@@ -20,8 +20,22 @@ class Throughput(Metered):
     """Adds four figures to each epoch's logs, which `History`, `TensorBoard` and the like record.
 
     They are `samples_per_second`, `mfu` (the model's FLOPs as a share of the devices' peak),
-    `device_memory_bytes` and `input_wait_seconds`. `peak_flops`, per device and second, is by
-    default measured with a large matrix product, and `flops_per_sample` counted from the step.
+    `device_memory_bytes` and `input_wait_seconds`.
+
+    Args:
+        peak_flops: Per device and second. By default it is measured with a large matrix product.
+        flops_per_sample: By default they are counted from the step.
+
+    Example:
+
+    ```python
+    model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(4)])
+    model.compile("sgd", "mse")
+    x, y = np.ones((16, 8)), np.ones((16, 4))
+    speed = kd.callbacks.Throughput(peak_flops=1e12)
+    history = model.fit(x, y, batch_size=4, callbacks=[speed], distribution=kd.DataParallel())
+    print(history.history["samples_per_second"])
+    ```
     """
 
     def __init__(

@@ -31,13 +31,23 @@ def initialize(
 ) -> None:
     """Join the job, start the engine and give every `keras.Model` the `distribution=` argument.
 
-    Call it before any model or tensor exists. `virtual_cpus` splits this process's CPU into that
-    many devices and uses those; `keras-dtensor launch --virtual-cpus` overrides it. `engine` is
-    "auto", "xla" or "dtensor", by default the value of KERAS_DTENSOR_ENGINE.
+    Call it before any model or tensor exists. The job is by default the one that the launcher's
+    environment variables describe.
 
-    `coordinator` ("host:port" of process 0), `num_processes` and `process_id` describe the job,
-    and by default come from the launcher's environment variables. `timeout` is how many seconds
-    a process may keep the others waiting.
+    Args:
+        virtual_cpus: Splits this process's CPU into this many devices, and uses those.
+            `keras-dtensor launch --virtual-cpus` overrides it.
+        engine: "auto", "xla" or "dtensor". By default the value of KERAS_DTENSOR_ENGINE.
+        coordinator: The "host:port" of process 0.
+        num_processes: How many processes the job has.
+        process_id: This one's number, from 0.
+        timeout: How many seconds a process may keep the others waiting.
+
+    Example:
+
+    ```python
+    kd.initialize(virtual_cpus=4)
+    ```
     """
     global _settings
     chosen = (engine or os.environ.get("KERAS_DTENSOR_ENGINE") or "auto").strip().lower()
@@ -105,6 +115,13 @@ def shutdown() -> None:
     """Clear the compiled steps and restore stock Keras, until the next `initialize`.
 
     The processes of a job stay connected until they exit.
+
+    Example:
+
+    ```python
+    kd.shutdown()  # Keras is as it was
+    kd.initialize(virtual_cpus=4)
+    ```
     """
     global _settings
     if _settings is None:
@@ -121,7 +138,18 @@ def shutdown() -> None:
 def shutdown_tpu_system(cluster_resolver: Any = None) -> None:
     """Drop every compiled program and the backend's caches, and on TensorFlow stop the TPUs.
 
-    `cluster_resolver` is TensorFlow's `TPUClusterResolver`, which JAX does not need.
+    Args:
+        cluster_resolver: TensorFlow's `TPUClusterResolver`, which JAX does not need.
+
+    Raises:
+        RuntimeError: Without a TPU, or inside a traced function.
+
+    Example:
+
+    ```python
+    if kd.dtensor.preferred_device_type() == "TPU":
+        kd.shutdown_tpu_system()
+    ```
     """
     machine = system.current()
     if tracing.current is not None or machine.is_tracing():
@@ -135,19 +163,44 @@ def shutdown_tpu_system(cluster_resolver: Any = None) -> None:
 
 
 def barrier() -> None:
-    """Wait until every process has called this."""
+    """Wait until every process has called this.
+
+    Example:
+
+    ```python
+    if kd.client_id() == 0:
+        np.save("data.npy", np.ones(4))
+    kd.barrier()
+    data = np.load("data.npy")
+    ```
+    """
     backends.current()
     cluster.exchange("kd.barrier()")
 
 
 def client_id() -> int:
-    """This process's number, from 0."""
+    """Return this process's number, from 0.
+
+    Example:
+
+    ```python
+    if kd.client_id() == 0:
+        print("said once in the job")
+    ```
+    """
     _require_known()
     return cluster.rank()
 
 
 def num_clients() -> int:
-    """The number of processes in the job."""
+    """Return the number of processes in the job.
+
+    Example:
+
+    ```python
+    batch_size = 32 * kd.num_clients()
+    ```
+    """
     _require_known()
     return cluster.size()
 

@@ -35,9 +35,22 @@ WARNING_BYTES = 2**26
 
 @without_autograph
 def relayout(value: Any, layout: Layout) -> Any:
-    """`value` laid out as `layout` says, on the same mesh or another. Gradients flow back.
+    """Lay a value out anew, on the same mesh or another. Gradients flow back.
 
-    A variable stays where it is; the result is a tensor with its value.
+    Args:
+        value: An array, a tensor or a variable. A variable stays where it is.
+        layout: A `Layout`.
+
+    Returns:
+        A tensor with the same value.
+
+    Example:
+
+    ```python
+    rows = kd.Layout(("batch", None), kd.Mesh({"batch": 2}))
+    x = kd.copy_to_mesh(np.ones((4, 3), "float32"), rows)
+    whole = kd.relayout(x, kd.Layout((None, None), rows.mesh))
+    ```
     """
     backends.current()
     ops = tensors.current()
@@ -70,13 +83,43 @@ def relayout(value: Any, layout: Layout) -> Any:
 
 @without_autograph
 def copy_to_mesh(value: Any, layout: Layout) -> Any:
-    """Put the whole `value`, which is the same in every process, on a mesh."""
+    """Put a whole value on a mesh.
+
+    Args:
+        value: An array or tensor, the same in every process.
+        layout: A `Layout`.
+
+    Returns:
+        A `jax.Array` or a DTensor.
+
+    Example:
+
+    ```python
+    rows = kd.Layout(("batch", None), kd.Mesh({"batch": 2}))
+    x = kd.copy_to_mesh(np.ones((4, 3), "float32"), rows)
+    ```
+    """
     return relayout(value, layout)
 
 
 @without_autograph
 def fetch_layout(value: Any) -> Layout:
-    """The layout of a tensor or variable that is on a mesh."""
+    """Ask how a value is laid out.
+
+    Args:
+        value: A tensor or variable that is on a mesh.
+
+    Returns:
+        Its `Layout`.
+
+    Example:
+
+    ```python
+    rows = kd.Layout(("batch", None), kd.Mesh({"batch": 2}))
+    x = kd.copy_to_mesh(np.ones((4, 3), "float32"), rows)
+    assert kd.fetch_layout(x).axes == ("batch", None)
+    ```
+    """
     if is_sharded(value):
         return value.layout
     return _located(value, "fetch_layout")[1].layout
@@ -84,7 +127,23 @@ def fetch_layout(value: Any) -> Layout:
 
 @without_autograph
 def check_layout(value: Any, layout: Layout) -> None:
-    """Raise `LayoutError` unless `value` has this layout. Mesh axes of size 1 don't count."""
+    """Check that a value has a layout. Mesh axes of size 1 don't count.
+
+    Args:
+        value: A tensor or variable that is on a mesh.
+        layout: The `Layout` that it should have.
+
+    Raises:
+        LayoutError: If it has another.
+
+    Example:
+
+    ```python
+    rows = kd.Layout(("batch", None), kd.Mesh({"batch": 2}))
+    x = kd.copy_to_mesh(np.ones((4, 3), "float32"), rows)
+    kd.check_layout(x, rows)
+    ```
+    """
     actual = fetch_layout(value)
     expected = as_layout(layout, len(actual.axes))
 
@@ -97,7 +156,19 @@ def check_layout(value: Any, layout: Layout) -> None:
 
 @without_autograph
 def is_dtensor(value: Any) -> bool:
-    """Whether `value` is a tensor or variable on a mesh."""
+    """Return whether a value is a tensor or variable on a mesh.
+
+    Args:
+        value: Anything.
+
+    Example:
+
+    ```python
+    rows = kd.Layout(("batch", None), kd.Mesh({"batch": 2}))
+    x = kd.copy_to_mesh(np.ones((4, 3), "float32"), rows)
+    assert kd.is_dtensor(x) and not kd.is_dtensor(np.ones(3))
+    ```
+    """
     if is_sharded(value):
         return True
     return (
@@ -107,7 +178,22 @@ def is_dtensor(value: Any) -> bool:
 
 @without_autograph
 def to_numpy(value: Any) -> np.ndarray:
-    """The whole value. If it is split over processes, all of them call this, and all get it."""
+    """Read a whole value. If it is split over processes, all of them call this, and all get it.
+
+    Args:
+        value: A tensor, a variable or an array.
+
+    Returns:
+        A NumPy array.
+
+    Example:
+
+    ```python
+    rows = kd.Layout(("batch", None), kd.Mesh({"batch": 2}))
+    x = kd.copy_to_mesh(np.ones((4, 3), "float32"), rows)
+    assert kd.to_numpy(x).shape == (4, 3)
+    ```
+    """
     if is_sharded(value) and tracing.current is None:
         return value.numpy()
     value = _operand(_at_hand(value, "to_numpy"))
@@ -119,7 +205,22 @@ def to_numpy(value: Any) -> np.ndarray:
 
 @without_autograph
 def unpack(value: Any) -> list[Any]:
-    """The components on this process's devices, in the mesh's row-major order."""
+    """Take a value apart into what each device holds.
+
+    Args:
+        value: A tensor or variable that is on a mesh.
+
+    Returns:
+        The components on this process's devices, in the mesh's row-major order.
+
+    Example:
+
+    ```python
+    rows = kd.Layout(("batch", None), kd.Mesh({"batch": 2}))
+    x = kd.copy_to_mesh(np.ones((4, 3), "float32"), rows)
+    assert [tuple(part.shape) for part in kd.unpack(x)] == [(2, 3), (2, 3)]
+    ```
+    """
     if not is_sharded(value):
         tensor = _located(value, "unpack")[0]
         with tensors.off_mesh():
@@ -139,7 +240,23 @@ def unpack(value: Any) -> list[Any]:
 
 @without_autograph
 def pack(components: Sequence[Any], layout: Layout) -> Any:
-    """The inverse of `unpack`. Each process gives the components of its own devices."""
+    """Make one tensor of its components. It is the inverse of `unpack`.
+
+    Args:
+        components: An array or tensor for each of this process's devices, in the mesh's order.
+        layout: The `Layout` in which they lie.
+
+    Returns:
+        A tensor on the layout's mesh.
+
+    Example:
+
+    ```python
+    rows = kd.Layout(("batch", None), kd.Mesh({"batch": 2}))
+    x = kd.pack([np.zeros((2, 3), "float32"), np.ones((2, 3), "float32")], rows)
+    assert tuple(x.shape) == (4, 3)
+    ```
+    """
     _require_eager("pack")
     patching.use(patching.TENSORS)
     if hasattr(components, "shape") or not isinstance(components, Sequence):
@@ -168,7 +285,24 @@ def pack(components: Sequence[Any], layout: Layout) -> Any:
 def call_with_layout(
     fn: Callable[..., Any], layout: Layout | None, *args: Any, **kwargs: Any
 ) -> Any:
-    """`fn(*args, **kwargs)` with this layout, and with the values that one device would give."""
+    """Compute a tensor in a layout, shard by shard where the backend can.
+
+    Args:
+        fn: A function that returns one tensor.
+        layout: Its layout, or `None` to leave it as it is.
+        *args: For `fn`.
+        **kwargs: For `fn`.
+
+    Returns:
+        The tensor, with the values that one device would give.
+
+    Example:
+
+    ```python
+    rows = kd.Layout(("batch", None), kd.Mesh({"batch": 2}))
+    zeros = kd.call_with_layout(keras.ops.zeros, rows, (4, 3))
+    ```
+    """
     make = functools.partial(fn, *args, **kwargs)
     if layout is None:
         return make()
@@ -201,7 +335,18 @@ def call_with_layout(
 @without_autograph
 @contextlib.contextmanager
 def default_mesh(mesh: Mesh) -> Iterator[None]:
-    """Ops and compiled functions that have no sharded input give results on `mesh`."""
+    """Open a scope in which ops and compiled functions with no sharded input run on a mesh.
+
+    Args:
+        mesh: The `Mesh` on which their results are replicated.
+
+    Example:
+
+    ```python
+    with kd.run_on(kd.Mesh({"batch": 2})):  # the same as kd.default_mesh
+        ones = keras.ops.ones((4, 3))
+    ```
+    """
     ours = native.as_mesh(mesh)
     if not isinstance(ours, Mesh):
         raise LayoutError(f"default_mesh and run_on need a mesh; got {mesh!r}.")

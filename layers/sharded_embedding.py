@@ -24,8 +24,24 @@ from keras_dtensor.variables.tables import TableLayer
 class ShardedEmbedding(TableLayer):
     """Looks up `{feature: ids}`, and gives `{feature: activations}`.
 
-    `model.fit` updates the rows that a batch touches, unless `mode` is "inference". A custom loop
-    uses `enqueue`, `dequeue` and `apply_gradients`, with up to `queue_size` batches under way.
+    `model.fit` updates the rows that a batch touches. A custom loop uses `enqueue`, `dequeue` and
+    `apply_gradients`.
+
+    Args:
+        feature_configs: A `FeatureConfig` for each feature's name.
+        mode: "inference" never updates the tables. In a custom loop, it is the default of
+            `enqueue`'s `mode_override`.
+        queue_size: How many batches a custom loop may have under way.
+        **kwargs: As for any layer.
+
+    Example:
+
+    ```python
+    items = kd.embedding.TableConfig(1000, 8)
+    layer = kd.layers.ShardedEmbedding({"item": kd.embedding.FeatureConfig(items)})
+    found = layer({"item": np.array([7, 9, 7, 0])})
+    assert tuple(found["item"].shape) == (4, 8)
+    ```
     """
 
     def __init__(

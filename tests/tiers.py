@@ -22,7 +22,9 @@ CORE = {
     # What is assumed of other libraries, and what is promised to users
     "test_compat.py": JAX | DTENSOR,
     "test_imports.py": JAX,
-    "test_reference.py": JAX,
+    "test_reference.py::test_the_reference": JAX,
+    "test_reference.py::test_every_link": JAX,
+    "integration/test_patches.py": JAX,
     "test_runtime.py::test_a_process_from_import_to_shutdown": JAX,
     "checkpoint/test_save_and_restore.py::test_format_1_still_opens": ALL,
     "embedding/test_config.py": JAX,

@@ -23,10 +23,21 @@ Path = str | os.PathLike[str]
 
 
 def save(model: keras.Model, path: Path, dtype: DTypeLike = None) -> None:
-    """Write all of a model's state to the folder `path`, and wait until it is durable.
+    """Write all of a model's state, and wait until it is durable.
 
-    Every process calls this, and writes its own shards. `dtype="bfloat16"` rounds the float32
-    matrices. A checkpoint that is already there stays whole until this one replaces it.
+    Every process calls this, and writes its own shards.
+
+    Args:
+        model: A `keras.Model`, distributed or not.
+        path: A folder or a URL. A checkpoint that is there stays whole until this one replaces it.
+        dtype: "bfloat16" rounds the float32 matrices.
+
+    Example:
+
+    ```python
+    model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(4)])
+    kd.save(kd.distribute(model, kd.FullySharded()), "final/")
+    ```
     """
     training.require_model(model)
     rounds, folder = snapshot.check_dtype(dtype), Folder(path)
@@ -70,11 +81,26 @@ def restore(
     step: int | str | None = None,
     strict: bool = True,
 ) -> list[str]:
-    """Load a checkpoint, a `.safetensors` file or a `.weights.h5` file into a built model.
+    """Load a checkpoint into a model, on any mesh or on none.
 
-    From a callback's directory it takes the newest that has not diverged, or with `step` the
-    "best" or that step's. `distribution` is given to the model first. With `strict=False` it
-    restores what fits, and returns a line about each variable that does not.
+    Args:
+        model: A built `keras.Model`.
+        path: A checkpoint, a callback's directory, a `.safetensors` file or a `.weights.h5` file.
+        distribution: Is given to the model first.
+        step: In a callback's directory: a step's number, or "best". By default the newest that has
+            not diverged.
+        strict: Whether a variable that does not fit is an error, or is left as it is.
+
+    Returns:
+        A line about each variable that does not fit.
+
+    Example:
+
+    ```python
+    model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(4)])
+    kd.save(model, "final/")
+    kd.restore(model, "final/", kd.FullySharded())
+    ```
     """
     training.require_model(model)
     if not _compat.has_weights_or_needs_none(model):

@@ -15,7 +15,19 @@ RETRY_PAUSES = (0.2, 1.0, 3.0)
 
 
 class CheckpointError(ValueError):
-    """A checkpoint can't be read, or does not fit the model."""
+    """A checkpoint can't be read, or does not fit the model.
+
+    Example:
+
+    ```python
+    model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(4)])
+    kd.save(model, "saved/")
+    try:
+        kd.restore(keras.Sequential([keras.Input((3,)), keras.layers.Dense(4)]), "saved/")
+    except kd.CheckpointError as error:
+        print(error)
+    ```
+    """
 
 
 class DamagedError(CheckpointError):

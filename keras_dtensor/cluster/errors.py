@@ -9,7 +9,17 @@ PEER_FAILED = 75
 
 
 class ClusterError(RuntimeError):
-    """The processes of a job can't meet, or disagree."""
+    """The processes of a job can't meet, or disagree.
+
+    Example:
+
+    ```python
+    try:
+        kd.barrier()
+    except kd.ClusterError as error:
+        print("this process can't go on with the others:", error)
+    ```
+    """
 
 
 def raised(error: BaseException) -> str:

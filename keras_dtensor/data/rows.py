@@ -42,6 +42,23 @@ def per_process(dataset: Any) -> Any:
 
     A global batch is one batch from each part, in the order of `input_shard`'s index. Parts may
     differ in length. In a process on its own, this changes nothing.
+
+    Args:
+        dataset: Anything that `fit` takes as `x`.
+
+    Returns:
+        The data, marked.
+
+    Example:
+
+    ```python
+    model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(4)])
+    model.compile("sgd", "mse")
+    x, y = np.ones((16, 8)), np.ones((16, 4))
+    distribution = kd.DataParallel()
+    index, count = kd.input_shard(distribution)
+    model.fit(kd.per_process(x[index::count]), y[index::count], distribution=distribution)
+    ```
     """
     backends.current()
     if cluster.size() == 1 or isinstance(dataset, PerProcess):
@@ -54,9 +71,22 @@ def per_process(dataset: Any) -> Any:
 
 
 def input_shard(distribution: Any) -> tuple[int, int]:
-    """`(index, count)`: this process should read part `index` of `count` of the data.
+    """Say which part of the data this process should read.
 
-    Processes that hold parts of the same replica of the model get the same index.
+    Processes that hold parts of the same replica of the model get the same one.
+
+    Args:
+        distribution: A distribution or a `Plan`.
+
+    Returns:
+        `(index, count)`: part `index` of `count`.
+
+    Example:
+
+    ```python
+    index, count = kd.input_shard(kd.DataParallel())
+    files = ["a.txt", "b.txt", "c.txt", "d.txt"][index::count]
+    ```
     """
     parts = _parts(resolve(distribution))
     return parts[cluster.rank()], max(parts) + 1

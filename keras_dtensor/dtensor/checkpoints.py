@@ -56,7 +56,25 @@ class Status:
 
 
 class DTensorCheckpoint:
-    """Saves and restores variables, Keras objects, and the lists, dicts and objects with them."""
+    """Saves and restores variables, Keras objects, and the lists, dicts and objects with them.
+
+    Args:
+        mesh: A mesh. The variables have their own.
+        root: An object whose variables are saved.
+        **kwargs: More such objects, by name.
+
+    Example:
+
+    ```python
+    from keras_dtensor import dtensor
+
+    mesh = dtensor.create_mesh([("x", 4)])
+    rows = dtensor.Layout(["x"], mesh)
+    x = dtensor.call_with_layout(keras.ops.ones, rows, (8,))
+    checkpoint = dtensor.DTensorCheckpoint(mesh, v=dtensor.DVariable(x))
+    checkpoint.restore(checkpoint.save("saved"))
+    ```
+    """
 
     def __init__(self, mesh: Mesh, root: object = None, **kwargs: Any) -> None:
         start()

@@ -24,6 +24,28 @@ class DTensorDataset:
     """Global batches of a `tf.data.Dataset`, or of any other iterable, as tensors on a mesh.
 
     Every client iterates over the same data. The last batch may be short: no row is dropped.
+
+    Args:
+        dataset: The examples, or their batches.
+        mesh: The mesh of the layouts.
+        layouts: A layout for each tensor of a batch, nested as they are.
+        global_batch_size: The rows of a batch, over all the devices.
+        dataset_already_batched: Whether each element is already one replica's batch.
+        batch_dim: The mesh dimension that splits the rows.
+        prefetch: How many global batches a `tf.data.Dataset` prepares ahead.
+        tf_data_service_config: Not supported.
+
+    Example:
+
+    ```python
+    from keras_dtensor import dtensor
+
+    mesh = dtensor.create_mesh([("x", 4)])
+    rows = dtensor.Layout(["x"], mesh)
+    numbers = np.arange(16, dtype="float32")
+    for batch in dtensor.DTensorDataset(numbers, mesh=mesh, layouts=rows, global_batch_size=8):
+        print(dtensor.fetch_layout(batch))
+    ```
     """
 
     def __init__(

@@ -13,7 +13,21 @@ __all__ = ["MATCH", "UNSHARDED", "Layout"]
 
 
 class Layout(TextValue):
-    """For each dimension of a tensor, a dimension of the mesh or `UNSHARDED`."""
+    """For each dimension of a tensor, a dimension of the mesh or `UNSHARDED`.
+
+    Args:
+        sharding_specs: For each dimension, the name of one of the mesh's, or `UNSHARDED`.
+        mesh: A `dtensor.Mesh`.
+
+    Example:
+
+    ```python
+    from keras_dtensor import dtensor
+
+    mesh = dtensor.create_mesh([("x", 4)])
+    rows = dtensor.Layout(["x", dtensor.UNSHARDED], mesh)
+    ```
+    """
 
     def __init__(self, sharding_specs: list[str], mesh: Mesh) -> None:
         self._mesh, self._specs = described(mesh), list(sharding_specs)

@@ -41,7 +41,25 @@ class TextValue:
 
 
 class Mesh(TextValue):
-    """A named grid of devices, as one client sees it. `create_mesh` is the easy way to one."""
+    """A named grid of devices, as one client sees it. `create_mesh` is the easy way to one.
+
+    Args:
+        dim_names: A name for each dimension.
+        global_device_ids: The numbers from 0 up, in the mesh's shape.
+        local_device_ids: Those of this client's devices.
+        local_devices: The names of those devices.
+        mesh_name: A name.
+        global_devices: The names of all the devices.
+        use_xla_spmd: Kept in the mesh's description.
+
+    Example:
+
+    ```python
+    from keras_dtensor import dtensor
+
+    mesh = dtensor.Mesh(["x"], np.arange(4), [0, 1, 2, 3], dtensor.local_devices("CPU"))
+    ```
+    """
 
     # Where the mesh stands for a `kd.Mesh` whose devices the library has ordered.
     origin: sharding.Mesh | None = None
@@ -190,7 +208,26 @@ def create_mesh(
     device_type: str | None = None,
     use_xla_spmd: bool = False,
 ) -> Mesh:
-    """A mesh of this client's `devices`; by default all of the kind in use, along "x"."""
+    """A mesh of this client's `devices`; by default all of the kind in use, along "x".
+
+    Args:
+        mesh_dims: Pairs of a name and a size, or a mapping.
+        mesh_name: A name.
+        devices: Their names, in the mesh's order.
+        device_type: By default the kind in use.
+        use_xla_spmd: Kept in the mesh's description.
+
+    Returns:
+        A `dtensor.Mesh`.
+
+    Example:
+
+    ```python
+    from keras_dtensor import dtensor
+
+    mesh = dtensor.create_mesh([("x", 2), ("y", 2)])
+    ```
+    """
     start()
     if cluster.size() > 1:
         raise LayoutError("create_mesh is for one client. In a job, use create_distributed_mesh.")
@@ -205,7 +242,26 @@ def create_distributed_mesh(
     device_type: str | None = None,
     use_xla_spmd: bool = False,
 ) -> Mesh:
-    """A mesh of the same `local_devices` of every client, in the clients' order."""
+    """A mesh of the same `local_devices` of every client, in the clients' order.
+
+    Args:
+        mesh_dims: Pairs of a name and a size, or a mapping.
+        mesh_name: A name.
+        local_devices: Each client's devices. By default all.
+        device_type: By default the kind in use.
+        use_xla_spmd: Kept in the mesh's description.
+
+    Returns:
+        A `dtensor.Mesh`.
+
+    Example:
+
+    ```python
+    from keras_dtensor import dtensor
+
+    mesh = dtensor.create_distributed_mesh([("x", dtensor.num_global_devices("CPU"))])
+    ```
+    """
     start()
     kind = clients.kind_of(device_type) if device_type else clients.preferred_device_type()
     if len(sizes := dict(mesh_dims)) != len(mesh_dims):
@@ -247,7 +303,32 @@ def create_tpu_mesh(
     rotate_ring_across_rings: bool = False,
     use_xla_spmd: bool = False,
 ) -> Mesh:
-    """A mesh of all the TPUs, which the backend orders by their topology."""
+    """A mesh of all the TPUs, which the backend orders by their topology.
+
+    Args:
+        mesh_dim_names: A name for each dimension.
+        mesh_shape: A size for each.
+        mesh_name: A name.
+        ring_dims: Ignored, with a warning.
+        ring_axes: Ignored, with a warning.
+        ring_bounds: Ignored, with a warning.
+        can_split_host_across_rings: Ignored.
+        build_ring_across_rings: Ignored.
+        rotate_ring_across_rings: Ignored.
+        use_xla_spmd: Kept in the mesh's description.
+
+    Returns:
+        A `dtensor.Mesh`.
+
+    Example:
+
+    ```python
+    from keras_dtensor import dtensor
+
+    if dtensor.preferred_device_type() == "TPU":
+        mesh = dtensor.create_tpu_mesh(["x"], [dtensor.num_global_devices("TPU")], "all")
+    ```
+    """
     start()
     if (kind := clients.preferred_device_type()) != "TPU":
         raise RuntimeError(f"there are no TPUs: the devices in use are {kind}s. Use create_mesh.")

@@ -22,25 +22,105 @@ _latest: dict[sharding.Mesh, Mesh] = {}
 
 @without_autograph
 def relayout(tensor: Tensor, layout: Layout, name: str | None = None) -> Tensor:
-    """`kd.relayout`. A dimension given as `MATCH` stays split as it is."""
+    """Lay a tensor out anew, as `kd.relayout` does.
+
+    Args:
+        tensor: A tensor or variable that is on a mesh.
+        layout: A dimension that is `MATCH` in it stays split as it is.
+        name: Ignored.
+
+    Returns:
+        A tensor with the same value.
+
+    Example:
+
+    ```python
+    from keras_dtensor import dtensor
+
+    mesh = dtensor.create_mesh([("x", 4)])
+    rows = dtensor.Layout(["x"], mesh)
+    x = dtensor.call_with_layout(keras.ops.ones, rows, (8,))
+    whole = dtensor.relayout(x, dtensor.Layout.replicated(mesh, 1))
+    ```
+    """
     return tensors.relayout(tensor, _noted(layout))
 
 
 @without_autograph
 def relayout_like(tensor: Tensor, layout_tensor: Tensor, name: str | None = None) -> Tensor:
-    """`tensor` with the layout of `layout_tensor`. It is called eagerly."""
+    """Lay a tensor out as another is. It is called eagerly.
+
+    Args:
+        tensor: A tensor or variable that is on a mesh.
+        layout_tensor: The other.
+        name: Ignored.
+
+    Returns:
+        A tensor with the same value.
+
+    Example:
+
+    ```python
+    from keras_dtensor import dtensor
+
+    mesh = dtensor.create_mesh([("x", 4)])
+    rows = dtensor.Layout(["x"], mesh)
+    x = dtensor.call_with_layout(keras.ops.ones, rows, (8,))
+    whole = dtensor.relayout(x, dtensor.Layout.replicated(mesh, 1))
+    split = dtensor.relayout_like(whole, x)
+    ```
+    """
     return tensors.relayout(tensor, tensors.fetch_layout(layout_tensor))
 
 
 @without_autograph
 def copy_to_mesh(tensor: Tensor, layout: Layout, source_layout: Layout | None = None) -> Tensor:
-    """`kd.copy_to_mesh`. As in TensorFlow, `source_layout` is ignored."""
+    """Put a whole value on a mesh, as `kd.copy_to_mesh` does.
+
+    Args:
+        tensor: An array or tensor, the same in every client.
+        layout: Its layout there.
+        source_layout: Ignored, as in TensorFlow.
+
+    Returns:
+        A tensor on the mesh.
+
+    Example:
+
+    ```python
+    from keras_dtensor import dtensor
+
+    mesh = dtensor.create_mesh([("x", 4)])
+    rows = dtensor.Layout(["x"], mesh)
+    x = dtensor.copy_to_mesh(np.ones(8, "float32"), rows)
+    ```
+    """
     return relayout(tensor, layout)
 
 
 @without_autograph
 def call_with_layout(fn: Function, layout: Layout | None, *args: Any, **kwargs: Any) -> Tensor:
-    """`kd.call_with_layout`."""
+    """Compute a tensor in a layout, as `kd.call_with_layout` does.
+
+    Args:
+        fn: A function that returns one tensor.
+        layout: Its layout, or `None` to leave it as it is.
+        *args: For `fn`.
+        **kwargs: For `fn`.
+
+    Returns:
+        The tensor.
+
+    Example:
+
+    ```python
+    from keras_dtensor import dtensor
+
+    mesh = dtensor.create_mesh([("x", 4)])
+    rows = dtensor.Layout(["x"], mesh)
+    x = dtensor.call_with_layout(keras.ops.ones, rows, (8,))
+    ```
+    """
     return tensors.call_with_layout(fn, _noted(layout), *args, **kwargs)
 
 
@@ -50,25 +130,94 @@ def _pack(components: Sequence[Tensor], layout: Layout) -> Tensor:
 
 @without_autograph
 def pack(tensors: Sequence[Tensor], layout: Layout) -> Tensor:
-    """`kd.pack`."""
+    """Make one tensor of its components, as `kd.pack` does.
+
+    Args:
+        tensors: One for each of this client's devices.
+        layout: The layout in which they lie.
+
+    Returns:
+        A tensor on the mesh.
+
+    Example:
+
+    ```python
+    from keras_dtensor import dtensor
+
+    mesh = dtensor.create_mesh([("x", 4)])
+    rows = dtensor.Layout(["x"], mesh)
+    x = dtensor.pack([keras.ops.ones((2,))] * 4, rows)
+    ```
+    """
     return _pack(tensors, layout)
 
 
 @without_autograph
 def unpack(tensor: Tensor) -> Sequence[Tensor]:
-    """`kd.unpack`. An ordinary tensor is its own one component."""
+    """Take a tensor apart, as `kd.unpack` does.
+
+    Args:
+        tensor: Any tensor. An ordinary one is its own one component.
+
+    Returns:
+        The components on this client's devices.
+
+    Example:
+
+    ```python
+    from keras_dtensor import dtensor
+
+    mesh = dtensor.create_mesh([("x", 4)])
+    rows = dtensor.Layout(["x"], mesh)
+    x = dtensor.call_with_layout(keras.ops.ones, rows, (8,))
+    assert len(dtensor.unpack(x)) == 4
+    ```
+    """
     return tensors.unpack(tensor) if is_dtensor(tensor) else [tensor]
 
 
 @without_autograph
 def is_dtensor(tensor: Tensor) -> bool:
-    """`kd.is_dtensor`."""
+    """Return whether a value is on a mesh.
+
+    Args:
+        tensor: Anything.
+
+    Example:
+
+    ```python
+    from keras_dtensor import dtensor
+
+    mesh = dtensor.create_mesh([("x", 4)])
+    rows = dtensor.Layout(["x"], mesh)
+    x = dtensor.call_with_layout(keras.ops.ones, rows, (8,))
+    assert dtensor.is_dtensor(x)
+    ```
+    """
     return tensors.is_dtensor(tensor)
 
 
 @without_autograph
 def fetch_layout(tensor: Tensor) -> Layout:
-    """`kd.fetch_layout`, as a DTensor layout."""
+    """Ask how a tensor is laid out.
+
+    Args:
+        tensor: A tensor or variable that is on a mesh.
+
+    Returns:
+        A `dtensor.Layout`.
+
+    Example:
+
+    ```python
+    from keras_dtensor import dtensor
+
+    mesh = dtensor.create_mesh([("x", 4)])
+    rows = dtensor.Layout(["x"], mesh)
+    x = dtensor.call_with_layout(keras.ops.ones, rows, (8,))
+    assert dtensor.fetch_layout(x) == rows
+    ```
+    """
     ours = tensors.fetch_layout(tensor)
     if any(isinstance(axis, tuple) for axis in ours.axes):
         raise LayoutError(f"DTensor has no layout like {ours}. Use kd.fetch_layout.")
@@ -77,14 +226,44 @@ def fetch_layout(tensor: Tensor) -> Layout:
 
 @without_autograph
 def check_layout(tensor: Tensor, layout: Layout) -> None:
-    """`kd.check_layout`."""
+    """Raise `kd.LayoutError` unless a tensor has a layout.
+
+    Args:
+        tensor: A tensor or variable that is on a mesh.
+        layout: The layout that it should have.
+
+    Example:
+
+    ```python
+    from keras_dtensor import dtensor
+
+    mesh = dtensor.create_mesh([("x", 4)])
+    rows = dtensor.Layout(["x"], mesh)
+    x = dtensor.call_with_layout(keras.ops.ones, rows, (8,))
+    dtensor.check_layout(x, rows)
+    ```
+    """
     tensors.check_layout(tensor, as_layout(layout, len(tensor.shape)))
 
 
 @without_autograph
 @contextlib.contextmanager
 def default_mesh(mesh: Mesh) -> Iterator[None]:
-    """`kd.default_mesh`."""
+    """Open a scope in which ops with no sharded input run on a mesh.
+
+    Args:
+        mesh: The mesh on which their results are replicated.
+
+    Example:
+
+    ```python
+    from keras_dtensor import dtensor
+
+    mesh = dtensor.create_mesh([("x", 4)])
+    with dtensor.default_mesh(mesh):
+        ones = keras.ops.ones((4,))
+    ```
+    """
     _note(mesh)
     with tensors.default_mesh(mesh):  # type: ignore[arg-type]
         yield
@@ -94,7 +273,18 @@ run_on = default_mesh
 
 
 def get_default_mesh() -> Mesh | None:
-    """The mesh of the innermost `default_mesh`."""
+    """The mesh of the innermost `default_mesh`.
+
+    Example:
+
+    ```python
+    from keras_dtensor import dtensor
+
+    mesh = dtensor.create_mesh([("x", 4)])
+    with dtensor.default_mesh(mesh):
+        assert dtensor.get_default_mesh() == mesh
+    ```
+    """
     return None if default.mesh is None else _mesh_for(default.mesh)
 
 

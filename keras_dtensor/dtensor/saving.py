@@ -19,9 +19,23 @@ from .system import start
 
 
 def enable_save_as_bf16(variables: list[Any]) -> None:
-    """From now on, every way of saving writes these in bfloat16; they come back as float32.
+    """From now on, every way of saving writes some variables in bfloat16.
 
-    It affects the float32 variables that are on a mesh.
+    They come back as float32.
+
+    Args:
+        variables: A list, of which the float32 variables that are on a mesh are affected.
+
+    Example:
+
+    ```python
+    from keras_dtensor import dtensor
+
+    mesh = dtensor.create_mesh([("x", 4)])
+    rows = dtensor.Layout(["x"], mesh)
+    x = dtensor.call_with_layout(keras.ops.ones, rows, (8,))
+    dtensor.enable_save_as_bf16([dtensor.DVariable(x)])
+    ```
     """
     for variable in variables:
         is_on_mesh = hasattr(variable, "assign") and tensors.is_dtensor(variable)
@@ -32,7 +46,24 @@ def enable_save_as_bf16(variables: list[Any]) -> None:
 def name_based_save(
     mesh: Mesh, checkpoint_prefix: PathLike, name_tensor_dict: Mapping[str, Tensor]
 ) -> None:
-    """Write tensors and variables to the folder `checkpoint_prefix`. Every client calls this."""
+    """Write tensors and variables to a folder. Every client calls this.
+
+    Args:
+        mesh: A mesh. The tensors have their own.
+        checkpoint_prefix: The folder.
+        name_tensor_dict: The values, by name.
+
+    Example:
+
+    ```python
+    from keras_dtensor import dtensor
+
+    mesh = dtensor.create_mesh([("x", 4)])
+    rows = dtensor.Layout(["x"], mesh)
+    x = dtensor.call_with_layout(keras.ops.ones, rows, (8,))
+    dtensor.name_based_save(mesh, "saved", {"x": x})
+    ```
+    """
     start()
     named.save(name_tensor_dict, text_of(checkpoint_prefix))
 
@@ -44,7 +75,26 @@ def sharded_save(
     shape_and_slices: ArrayLike,
     tensors: list[Tensor],
 ) -> None:
-    """`name_based_save` for a list of names and one of tensors."""
+    """`name_based_save` for a list of names and one of tensors.
+
+    Args:
+        mesh: A mesh. The tensors have their own.
+        file_prefix: The folder.
+        tensor_names: A different name for each tensor.
+        shape_and_slices: "" for each, since whole tensors are saved.
+        tensors: Tensors or variables.
+
+    Example:
+
+    ```python
+    from keras_dtensor import dtensor
+
+    mesh = dtensor.create_mesh([("x", 4)])
+    rows = dtensor.Layout(["x"], mesh)
+    x = dtensor.call_with_layout(keras.ops.ones, rows, (8,))
+    dtensor.sharded_save(mesh, "saved", ["x"], [""], [x])
+    ```
+    """
     names, slices = _texts(tensor_names), _texts(shape_and_slices)
     if not len(set(names)) == len(names) == len(slices) == len(tensors):
         raise ValueError(
@@ -59,9 +109,27 @@ def sharded_save(
 def name_based_restore(
     mesh: Mesh, checkpoint_prefix: str, name_tensor_dict: Mapping[str, Tensor]
 ) -> collections.OrderedDict[str, Tensor]:
-    """The saved tensors, laid out like those given, which stay as they are.
+    """Read tensors that `name_based_save` wrote, or TensorFlow's own functions.
 
-    It also reads what TensorFlow's own functions wrote.
+    Args:
+        mesh: A mesh. The tensors have their own.
+        checkpoint_prefix: Where they were written.
+        name_tensor_dict: By name, a tensor with the layout that each is to have. It stays as it is.
+
+    Returns:
+        The saved tensors, by name.
+
+    Example:
+
+    ```python
+    from keras_dtensor import dtensor
+
+    mesh = dtensor.create_mesh([("x", 4)])
+    rows = dtensor.Layout(["x"], mesh)
+    x = dtensor.call_with_layout(keras.ops.ones, rows, (8,))
+    dtensor.name_based_save(mesh, "saved", {"x": x})
+    x = dtensor.name_based_restore(mesh, "saved", {"x": x})["x"]
+    ```
     """
     start()
     for name, like in name_tensor_dict.items():

@@ -15,9 +15,25 @@ def initialize_accelerator_system(
     experimental_reset_context: bool | None = False,
     experimental_enable_megcore: bool | None = False,
 ) -> str:
-    """`kd.initialize`, for devices of one kind, which it returns. A second call does nothing.
+    """Call `kd.initialize` for devices of one kind. A second call does nothing.
 
-    The clients of a job always coordinate, and the framework is never reset.
+    Args:
+        device_type: "CPU", "GPU" or "TPU". By default the best one present.
+        enable_coordination_service: Ignored: the clients of a job always coordinate.
+        num_logical_cpu_devices: Into how many devices the CPU is split.
+        experimental_reset_context: Ignored: the framework is never reset.
+        experimental_enable_megcore: Refused.
+
+    Returns:
+        The kind of device.
+
+    Example:
+
+    ```python
+    from keras_dtensor import dtensor
+
+    dtensor.initialize_accelerator_system("CPU", num_logical_cpu_devices=4)
+    ```
     """
     if experimental_enable_megcore:
         raise ValueError("experimental_enable_megcore is not supported. Leave it out.")
@@ -39,7 +55,17 @@ def initialize_accelerator_system(
 
 
 def shutdown_accelerator_system() -> None:
-    """`kd.shutdown`, and on TPUs `kd.shutdown_tpu_system`."""
+    """`kd.shutdown`, and on TPUs `kd.shutdown_tpu_system`.
+
+    Example:
+
+    ```python
+    from keras_dtensor import dtensor
+
+    dtensor.shutdown_accelerator_system()
+    kd.initialize(virtual_cpus=4)
+    ```
+    """
     if not backends.is_running():
         raise ValueError("nothing is initialised. Call initialize_accelerator_system() first.")
     tensors.current().wait()
@@ -51,7 +77,22 @@ def shutdown_accelerator_system() -> None:
 def barrier(
     mesh: MeshLike, barrier_name: str | None = None, timeout_in_ms: int | None = None
 ) -> None:
-    """Wait until every client has called this and has finished its queued ops."""
+    """Wait until every client has called this and has finished its queued ops.
+
+    Args:
+        mesh: A mesh. All the clients wait, whichever it is.
+        barrier_name: Must be the same in every client.
+        timeout_in_ms: After this, a `TimeoutError` is raised.
+
+    Example:
+
+    ```python
+    from keras_dtensor import dtensor
+
+    mesh = dtensor.create_mesh([("x", 4)])
+    dtensor.barrier(mesh, "loaded")
+    ```
+    """
     start()
     tensors.current().wait()
     seconds = None if timeout_in_ms is None else timeout_in_ms / 1000
@@ -59,7 +100,16 @@ def barrier(
 
 
 def device_name() -> str:
-    """On TensorFlow, the DTensor device. JAX has none, so there it is the default device."""
+    """On TensorFlow, the DTensor device. JAX has none, so there it is the default device.
+
+    Example:
+
+    ```python
+    from keras_dtensor import dtensor
+
+    print(dtensor.device_name())
+    ```
+    """
     start()
     return system.current().mesh_device_name()
 

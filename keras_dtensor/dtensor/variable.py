@@ -41,7 +41,26 @@ class _KerasVariable(keras.Variable):
 
 
 class DVariable(system.current().variable_class or _KerasVariable):  # type: ignore[misc]
-    """A variable with the layout of its first value, or with `layout=`."""
+    """A variable on a mesh.
+
+    Args:
+        initial_value: A tensor on a mesh, any value with `layout=`, or a function that makes one.
+        *args: As for `tf.Variable`.
+        dtype: By default the value's.
+        **kwargs: `layout`, `trainable` and `name`.
+
+    Example:
+
+    ```python
+    from keras_dtensor import dtensor
+
+    mesh = dtensor.create_mesh([("x", 4)])
+    rows = dtensor.Layout(["x"], mesh)
+    x = dtensor.call_with_layout(keras.ops.ones, rows, (8,))
+    variable = dtensor.DVariable(x)
+    variable.assign(x)
+    ```
+    """
 
     def __init__(
         self, initial_value: ArrayLike, *args: Any, dtype: DTypeLike = None, **kwargs: Any

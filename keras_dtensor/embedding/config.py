@@ -23,11 +23,23 @@ _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class TableConfig:
-    """A table of `vocabulary_size` rows. Features that name the same object share it.
+    """An embedding table. Features that name the same object share it.
 
-    `initializer` is by default a truncated normal of deviation `dim ** -0.5`, and `optimizer` the
-    model's. `split` is "rows", "columns", "none", or "auto" for rows if the table is large. An id
-    past the vocabulary is an "error", unless `out_of_range` says to "clip" or "drop" it.
+    Args:
+        vocabulary_size: The number of rows.
+        dim: The width of a row.
+        initializer: By default a truncated normal of deviation `dim ** -0.5`.
+        optimizer: By default the model's.
+        combiner: How an example's rows become one: "mean", "sum" or "sqrtn".
+        name: The variable's name. By default it is made from a feature's.
+        split: "rows", "columns", "none", or "auto" for rows if the table is large.
+        out_of_range: For an id past the vocabulary: "error", "clip" or "drop".
+
+    Example:
+
+    ```python
+    items = kd.embedding.TableConfig(1_000_000, 16, combiner="sum", name="items")
+    ```
     """
 
     vocabulary_size: int
@@ -57,7 +69,20 @@ class TableConfig:
 
 @dataclasses.dataclass(frozen=True)
 class FeatureConfig:
-    """An input of ids into `table`. With `max_sequence_length`, its rows are not combined."""
+    """An input of ids for a `ShardedEmbedding`.
+
+    Args:
+        table: The `TableConfig` in which they are looked up.
+        max_sequence_length: If it is not 0, the rows are not combined, but cut or padded to this
+            many.
+
+    Example:
+
+    ```python
+    items = kd.embedding.TableConfig(1000, 8)
+    history = kd.embedding.FeatureConfig(items, max_sequence_length=20)
+    ```
+    """
 
     table: TableConfig
     max_sequence_length: int = 0

@@ -21,7 +21,17 @@ Step = Callable[[Any, Any, Any, Any, dict[str, Any]], Any]
 class RowWiseAdagrad(keras.optimizers.Adagrad):
     """Adagrad with one accumulator for each row, which grows by the row's mean squared gradient.
 
-    It takes Adagrad's arguments. Weights other than tables get plain Adagrad.
+    Weights other than tables get plain Adagrad.
+
+    Args:
+        learning_rate: A number or a schedule.
+        **kwargs: The other arguments of `keras.optimizers.Adagrad`.
+
+    Example:
+
+    ```python
+    items = kd.embedding.TableConfig(1000, 8, optimizer=kd.embedding.RowWiseAdagrad(0.1))
+    ```
     """
 
 

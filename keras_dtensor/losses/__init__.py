@@ -21,9 +21,22 @@ __all__ = ["SparseCategoricalCrossentropy", "head_crossentropy"]
 class SparseCategoricalCrossentropy(keras.losses.SparseCategoricalCrossentropy):
     """Keras's loss, for logits that are split over a mesh or too many to hold.
 
-    In a distributed step, if the logits come straight from a `Dense` or a `ReversibleEmbedding`,
-    it computes them itself in `chunks` of tokens; by default as many as cost no speed. The model's
-    own logits are then never made, unless a metric needs them.
+    In a distributed step, if the logits come straight from a `Dense` or a `ReversibleEmbedding`, it
+    computes them itself, a part at a time. The model's own logits are then never made, unless a
+    metric needs them.
+
+    Args:
+        *args: As for Keras's loss.
+        chunks: Into how many parts the tokens are cut. By default as many as cost no speed.
+        **kwargs: As for Keras's loss. The savings need `from_logits=True`.
+
+    Example:
+
+    ```python
+    model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(4)])
+    model.compile("sgd", kd.losses.SparseCategoricalCrossentropy(from_logits=True))
+    model.fit(np.ones((16, 8)), np.arange(16) % 4, distribution=kd.DataParallel())
+    ```
     """
 
     def __init__(self, *args: Any, chunks: int | None = None, **kwargs: Any) -> None:
@@ -124,10 +137,27 @@ def head_crossentropy(
     weights: Any = None,
     chunks: int | None = None,
 ) -> Any:
-    """The cross-entropy of the logits `hidden @ kernel + bias`, summed over the tokens.
+    """Compute the cross-entropy of the logits `hidden @ kernel + bias`, a part at a time.
 
-    Only one of `chunks` parts of the logits exists at a time. `weights` has a factor for each
-    token, and a label outside the classes counts for nothing. Shapes must be static.
+    Shapes must be static.
+
+    Args:
+        labels: Integers of any shape. One outside the classes counts for nothing.
+        hidden: Of the labels' shape, plus a dimension of units.
+        kernel: Of shape (units, classes).
+        bias: Of shape (classes,), or `None`.
+        weights: A factor for each token.
+        chunks: Into how many parts the tokens are cut. By default as many as cost no speed.
+
+    Returns:
+        The sum over the tokens.
+
+    Example:
+
+    ```python
+    hidden, kernel = keras.ops.ones((6, 8)), keras.ops.ones((8, 100))
+    total = kd.losses.head_crossentropy(np.arange(6), hidden, kernel, chunks=2)
+    ```
     """
     hidden, kernel, labels = map(ops.convert_to_tensor, (hidden, kernel, labels))
     shapes = tuple(labels.shape), tuple(hidden.shape), tuple(kernel.shape)

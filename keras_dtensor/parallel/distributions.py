@@ -153,7 +153,21 @@ class Distribution:
 
 
 class DataParallel(Distribution):
-    """Every device holds all the weights and takes a share of each batch."""
+    """Every device holds all the weights and takes a share of each batch.
+
+    Args:
+        mesh: A `Mesh`. By default all the devices, along the axis "batch".
+        remat: Whether the backward pass recomputes what lies inside each of the model's blocks.
+
+    Example:
+
+    ```python
+    model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(4)])
+    model.compile("sgd", "mse")
+    x, y = np.ones((16, 8)), np.ones((16, 4))
+    model.fit(x, y, distribution=kd.DataParallel())
+    ```
+    """
 
     def __init__(self, mesh: Mesh | None = None, *, remat: bool = False) -> None:
         super().__init__(mesh, remat=remat)
@@ -165,8 +179,21 @@ class DataParallel(Distribution):
 class FullySharded(Distribution):
     """Data parallelism over all the mesh's devices, with the state split among them (ZeRO).
 
-    Stage 1 splits the optimizer's state, stage 2 the gradients too, and stage 3 the weights too.
-    `reduce_dtype="bfloat16"` halves what the devices send to add up float32 gradients.
+    Args:
+        mesh: A `Mesh`. By default all the devices, along the axis "batch".
+        stage: 1 splits the optimizer's state, 2 the gradients too, and 3 the weights too.
+        remat: Whether the backward pass recomputes what lies inside each of the model's blocks.
+        reduce_dtype: "bfloat16" halves what the devices send to add up float32 gradients.
+
+    Example:
+
+    ```python
+    with kd.FullySharded().scope():  # so that no weight is ever whole
+        model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(4)])
+    model.compile("sgd", "mse")
+    x, y = np.ones((16, 8)), np.ones((16, 4))
+    model.fit(x, y)
+    ```
     """
 
     def __init__(
@@ -230,9 +257,25 @@ _stock_patterns = functools.lru_cache(8)(Patterns)
 
 
 class ModelParallel(Distribution):
-    """Weights and outputs are split as a `LayoutMap` says, and batches over `batch_axis`.
+    """Splits weights and outputs as a `LayoutMap` says.
 
-    With `sequence_parallel`, the other axes split the sequence between tensor-parallel blocks.
+    Args:
+        layout_map: A `kd.LayoutMap`, or one of `keras.distribution`.
+        batch_axis: The mesh axis that splits the batch. By default "batch" or "data", or else the
+            first.
+        remat: Whether the backward pass recomputes what lies inside each of the model's blocks.
+        sequence_parallel: Whether the other axes split the sequence between tensor-parallel blocks.
+
+    Example:
+
+    ```python
+    mesh = kd.Mesh({"batch": 2, "model": 2})
+    model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(4)])
+    model.compile("sgd", "mse")
+    x, y = np.ones((16, 8)), np.ones((16, 4))
+    layouts = kd.LayoutMap(mesh, {"kernel": (None, "model")})
+    model.fit(x, y, distribution=kd.ModelParallel(layouts))
+    ```
     """
 
     def __init__(

@@ -12,11 +12,26 @@ from ..sharding.sizes import parse_bytes
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DeviceProfile:
-    """One device's speeds, in FLOPs or bytes per second and in seconds.
+    """One device's speeds, for the planner's estimates. Start from `DeviceProfile.named`.
 
-    `bandwidth` and `latency` hold within a host, and `host_bandwidth` (one device's share) and
-    `host_latency` between hosts. `reduce_scatter` says whether the compiler emits that collective,
-    or an all-reduce in its place. Start from `DeviceProfile.named`.
+    Args:
+        name: For summaries.
+        flops: Operations per second.
+        memory_bandwidth: Bytes per second.
+        bandwidth: Of a collective within a host, in bytes per second and device.
+        latency: Of such a collective, in seconds.
+        host_bandwidth: One device's share between hosts, in bytes per second.
+        host_latency: Between hosts, in seconds.
+        devices_per_host: How many devices share a host.
+        memory: In bytes: the default limit of an `AutoParallel` that is given this profile.
+        reduce_scatter: Whether the compiler emits that collective, or an all-reduce in its place.
+
+    Example:
+
+    ```python
+    profile = kd.DeviceProfile.named("h100", host_bandwidth=25e9)
+    distribution = kd.AutoParallel(devices=64, profile=profile)
+    ```
     """
 
     name: str

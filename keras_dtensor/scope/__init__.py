@@ -69,10 +69,24 @@ def _require_same_devices(inner: Settings, outer: Settings) -> None:
 
 
 def placement(device_tag: str, machine_device_ids: str | Sequence[str]) -> _Scope:
-    """Layers made inside keep their weights on these devices and compute there, as do plain ops.
+    """Open a scope whose layers keep their weights on some devices and compute there.
 
-    `device_tag` is "cpu", "gpu" or "tpu". `machine_device_ids` is "0:0", "1:4-6", "0:0-7,1:0-7" or
-    a list of such; a machine is a process, and ranges are inclusive.
+    Plain ops inside run there too.
+
+    Args:
+        device_tag: "cpu", "gpu" or "tpu".
+        machine_device_ids: "0:0", "1:4-6", "0:0-7,1:0-7" or a list of such. A machine is a process,
+            and ranges are inclusive.
+
+    Example:
+
+    ```python
+    with kd.scope.placement("cpu", "0:0-1"):
+        first = keras.layers.Dense(16)
+    with kd.scope.placement("cpu", "0:2-3"):
+        second = keras.layers.Dense(4)
+    model = keras.Sequential([keras.Input((8,)), first, second])
+    ```
     """
     backend, machines = backends.current(), cluster.size()
     each = backend.device_count() // machines
@@ -87,7 +101,19 @@ def placement(device_tag: str, machine_device_ids: str | Sequence[str]) -> _Scop
 
 
 def namespace(name: str) -> _Scope:
-    """Variables made inside, and those of layers made inside, are named with `name-` in front."""
+    """Open a scope that prefixes the names of variables, also those of layers made in it.
+
+    Args:
+        name: The prefix, which a dash follows.
+
+    Example:
+
+    ```python
+    with kd.scope.namespace("teacher"):
+        model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(4)])
+    assert model.weights[0].name == "teacher-kernel"
+    ```
+    """
     if not (isinstance(name, str) and _NAME.fullmatch(name)):
         raise ValueError(
             f"can't name a namespace {name!r:.80}. Use up to 200 letters, digits, dots, dashes "
@@ -100,6 +126,13 @@ class DistributeConsistentStrategy(_Scope):
     """A tensor is one logical tensor, and the planner lays out what is built inside.
 
     A model made inside, and given no distribution, gets `AutoParallel(objective="traffic")`.
+
+    Example:
+
+    ```python
+    with kd.scope.consistent_view():
+        model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(4)])
+    ```
     """
 
     def __init__(self) -> None:
@@ -110,6 +143,13 @@ class DistributeMirroredStrategy(_Scope):
     """Layers made or called inside run once per device, each on its own rows of the batch.
 
     For other code, use `run`, or this object as a decorator.
+
+    Example:
+
+    ```python
+    sums = kd.scope.mirrored_view().run(keras.ops.sum, keras.ops.ones((8, 3)))
+    print(sums)  # one for each device
+    ```
     """
 
     def __init__(self) -> None:
@@ -136,10 +176,26 @@ mirrored_view = DistributeMirroredStrategy
 
 
 def consistent_view_enabled() -> bool:
-    """Whether the innermost view is consistent. Outside any view, neither is enabled."""
+    """Whether the innermost view is consistent. Outside any view, neither is enabled.
+
+    Example:
+
+    ```python
+    with kd.scope.consistent_view():
+        assert kd.scope.consistent_view_enabled()
+    ```
+    """
     return scopes.current().view == CONSISTENT
 
 
 def mirrored_view_enabled() -> bool:
-    """Whether the innermost view is mirrored, as it is while a layer made in one runs."""
+    """Whether the innermost view is mirrored, as it is while a layer made in one runs.
+
+    Example:
+
+    ```python
+    with kd.scope.mirrored_view():
+        assert kd.scope.mirrored_view_enabled()
+    ```
+    """
     return scopes.current().view == MIRRORED

@@ -14,19 +14,62 @@ REDUCTIONS = ("sum", "mean", "max", "min")
 
 
 def all_reduce(x: Tensor, op: str = "sum") -> Tensor:
-    """On every device, the "sum", "mean", "max" or "min" of all the devices' `x`."""
+    """In a mirrored view, combine all the devices' values.
+
+    Args:
+        x: This device's tensor.
+        op: "sum", "mean", "max" or "min".
+
+    Returns:
+        The same tensor on every device.
+
+    Example:
+
+    ```python
+    view = kd.scope.mirrored_view()
+    shares = view.run(lambda own: own / kd.scope.all_reduce(own), keras.ops.ones((8, 4)))
+    ```
+    """
     if op not in REDUCTIONS:
         raise ValueError(f"op is one of {', '.join(REDUCTIONS)}; got {op!r}.")
     return _Collective("all_reduce", op=op).apply(x)
 
 
 def all_gather(x: Tensor, axis: int = 0) -> Tensor:
-    """On every device, all the devices' `x`, joined along `axis`. Scalars make a vector."""
+    """In a mirrored view, join all the devices' values.
+
+    Args:
+        x: This device's tensor. Scalars make a vector.
+        axis: The dimension to join them along.
+
+    Returns:
+        The same tensor on every device.
+
+    Example:
+
+    ```python
+    x = kd.scope.mirrored_view().run(kd.scope.all_gather, keras.ops.ones((8, 4)))
+    ```
+    """
     return _Collective("all_gather", axis=axis).apply(x)
 
 
 def reduce_scatter(x: Tensor, axis: int = 0) -> Tensor:
-    """The sum of all the devices' `x`, cut along `axis`: each device gets its own piece."""
+    """In a mirrored view, add up all the devices' values, and give each device a piece.
+
+    Args:
+        x: This device's tensor.
+        axis: The dimension to cut the sum along.
+
+    Returns:
+        This device's piece.
+
+    Example:
+
+    ```python
+    x = kd.scope.mirrored_view().run(lambda own: kd.scope.reduce_scatter(own, 1), np.ones((8, 4)))
+    ```
+    """
     return _Collective("reduce_scatter", axis=axis).apply(x)
 
 

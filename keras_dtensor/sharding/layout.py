@@ -57,8 +57,20 @@ def parse_axes(axes: Any) -> Axes:
 class Layout:
     """For each dimension of an array, the mesh axes that split it.
 
-    An entry is `None` (not split), an axis name, or a tuple of names (major first). The array is
-    replicated along every mesh axis that is not named.
+    The array is replicated along every mesh axis that is not named.
+
+    Args:
+        axes: For each dimension, `None` (not split), an axis name, or a tuple of names, major
+            first.
+        mesh: A `Mesh`.
+
+    Example:
+
+    ```python
+    mesh = kd.Mesh({"batch": 2, "model": 2})
+    layout = kd.Layout((("batch", "model"), None), mesh)
+    assert layout.shard_shape((8, 3)) == (2, 3)
+    ```
     """
 
     axes: Axes

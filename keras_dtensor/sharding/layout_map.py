@@ -21,10 +21,22 @@ _COMPARED_LENGTH, _COMPARED_PATHS = 120, 50
 
 
 class LayoutMap(MutableMapping[str, Layout]):
-    """Rules such as `{"down/kernel": ("model", None)}`, tried in order.
+    """A mapping of patterns to layouts, which are tried in order.
 
-    A key is a regular expression for a whole variable path or its trailing components. A key that
-    ends in `output` lays out a layer's output. `None` or `()` replicates at any rank.
+    Args:
+        mesh: A `Mesh`.
+        rules: A mapping of keys to axes. A key is a regular expression for a whole variable path or
+            its trailing components, and one that ends in `output` lays out a layer's output. `None`
+            or `()` replicates at any rank.
+
+    Example:
+
+    ```python
+    mesh = kd.Mesh({"batch": 2, "model": 2})
+    layouts = kd.LayoutMap(mesh, {"up/kernel": (None, "model")})
+    layouts["down/kernel"] = ("model", None)
+    layouts.save("layouts.json")
+    ```
     """
 
     def __init__(self, mesh: Mesh, rules: Mapping[str, Any] | None = None) -> None:

@@ -37,11 +37,20 @@ class Device(NamedTuple):
 
 @dataclass(frozen=True, init=False, repr=False)
 class Mesh:
-    """A grid of devices with named axes, such as `Mesh({"batch": 2, "model": 4})`.
+    """A grid of devices with named axes.
 
-    One size may be -1, for "all remaining devices". `devices` (numbers, names like "gpu:0" or
-    the framework's device objects, nested or flat) fixes the order. Without it the mesh takes
-    the first devices of each process, once something is put on it.
+    Args:
+        axes: A mapping of names to sizes. One size may be -1, for all the remaining devices.
+        devices: Fixes the order: numbers, names like "gpu:0" or the framework's device objects,
+            nested or flat. By default the first devices of each process, once something is put on
+            the mesh.
+
+    Example:
+
+    ```python
+    mesh = kd.Mesh({"batch": -1, "model": 2})
+    print(mesh.shape, mesh.size)
+    ```
     """
 
     axis_names: tuple[str, ...]

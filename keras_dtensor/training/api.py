@@ -24,7 +24,22 @@ from .state import release_unlisted
 def distribute(model: keras.Model, distribution: Any) -> keras.Model:
     """Move all of a model's state onto a distribution, which it keeps until it is given another.
 
-    `None` makes it an ordinary model again, with stock layers in place of ours. Returns the model.
+    Args:
+        model: A `keras.Model`.
+        distribution: A distribution or a `Plan`. `None` makes it an ordinary model again, with
+            stock layers in place of ours.
+
+    Returns:
+        The model.
+
+    Example:
+
+    ```python
+    model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(4)])
+    kd.distribute(model, kd.FullySharded())
+    print(model.weights[0].layout)
+    kd.distribute(model, None)
+    ```
     """
     require_model(model)
     if distribution is None:

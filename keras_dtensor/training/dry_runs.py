@@ -30,11 +30,26 @@ def plan(
     *,
     profile: DeviceProfile | str | None = None,
 ) -> Plan:
-    """Where `distribution` would put the model's state. It needs neither values nor devices.
+    """Say where a distribution would put a model's state. It needs neither values nor devices.
 
-    `data` is one global batch such as `(x, y)`, of arrays or `keras.KerasTensor`s. It builds an
-    unbuilt model and gives the plan an estimate, for `profile` or an `AutoParallel`'s own.
-    `distribution` is by default the one in use, whose plan without `data` is the one that runs.
+    Args:
+        model: A `keras.Model`.
+        distribution: By default the one in use, whose plan without `data` is the one that runs.
+        data: One global batch such as `(x, y)`, of arrays or `keras.KerasTensor`s. It builds an
+            unbuilt model, and gives the plan an estimate.
+        profile: The `DeviceProfile` of that estimate, or its name. An `AutoParallel` has its own.
+
+    Returns:
+        A `Plan`.
+
+    Example:
+
+    ```python
+    model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(4)])
+    model.compile("sgd", "mse")
+    batch = keras.KerasTensor((64, 8)), keras.KerasTensor((64, 4))
+    print(kd.plan(model, kd.FullySharded(), batch, profile="h100").summary())
+    ```
     """
     require_model(model)
     session = session_of(model) or inherited_session(model)

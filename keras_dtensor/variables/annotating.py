@@ -26,10 +26,22 @@ class _Layouts:
 
 
 def annotate(layer: L, output_layout: Any = None, **weight_layouts: Any) -> L:
-    """Attach layouts to any layer, as in `annotate(lstm, kernel_layout=(None, "model"))`.
+    """Attach layouts to any layer. They win over a distribution's.
 
-    A keyword is a weight's name plus `_layout`. A sublayer's weight may be named with the
-    sublayer in front: `query_kernel_layout`. Returns the layer.
+    Args:
+        layer: A Keras layer, built or not.
+        output_layout: The axes of its first output.
+        **weight_layouts: Axes, under a weight's name plus `_layout`. A sublayer's weight may have
+            the sublayer's name in front: `query_kernel_layout`.
+
+    Returns:
+        The layer.
+
+    Example:
+
+    ```python
+    lstm = kd.annotate(keras.layers.LSTM(8), kernel_layout=(None, "model"))
+    ```
     """
     if not isinstance(layer, keras.Layer):
         raise TypeError(f"kd.annotate needs a Keras layer; got {layer!r}.")

@@ -44,6 +44,14 @@ def weightless() -> Iterator[None]:
     """Weights made inside get no values, so that a model of any size can be built for `kd.plan`.
 
     They are initialised, shard by shard, when the model is given a distribution.
+
+    Example:
+
+    ```python
+    with kd.weightless():
+        model = keras.Sequential([keras.Input((65536,)), keras.layers.Dense(65536)])
+    print(kd.plan(model, kd.FullySharded()).bytes_per_device)
+    ```
     """
     backends.current()
     with _weightless.set_to(True):

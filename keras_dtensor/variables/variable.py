@@ -38,8 +38,21 @@ _OPERATORS = (
 class Variable(_compat.StoredElsewhere):
     """A `keras.Variable` that lives on a mesh.
 
-    A model's variables become these, in place, when it is distributed. One made directly takes
-    `layout=kd.Layout(...)` besides Keras's arguments, and keeps those axes inside any model.
+    A model's variables become these, in place, when it is distributed.
+
+    Args:
+        initializer: An initialiser, which is run shard by shard, or a value.
+        *args: As for `keras.Variable`, starting with the shape.
+        layout: A `Layout`. The variable keeps its axes inside any model.
+        **kwargs: As for `keras.Variable`.
+
+    Example:
+
+    ```python
+    rows = kd.Layout(("batch", None), kd.Mesh({"batch": 2}))
+    table = kd.Variable("zeros", (6, 4), layout=rows)
+    assert [block.shape for _, block in table.local_shards()] == [(3, 4), (3, 4)]
+    ```
     """
 
     cell: Cell

@@ -33,10 +33,27 @@ MIN_UNEVEN_ROWS = 8
 class AutoParallel(FullySharded):
     """Picks the mesh's shape and every layout from the traced step, when the model first runs.
 
-    `objective` is the least "time" or "traffic" that fits `memory_limit` per device: bytes, or text
-    such as "40GiB". Annotations and `layout_map` are kept. Until then, all is fully sharded.
-    `profile` is a `DeviceProfile` or a name, and `devices` how many to plan for, without a mesh.
-    It recomputes activations if nothing else fits, or if `remat` says so.
+    Until then all is fully sharded. Annotations are kept. Activations are recomputed if nothing
+    else fits.
+
+    Args:
+        mesh: A `Mesh` whose shape is kept. By default the planner picks one of two axes.
+        memory_limit: Per device: bytes, or text such as "40GiB". By default what a device has.
+        layout_map: A `LayoutMap` of layouts that are kept.
+        objective: What to minimise within the limit: "time" or "traffic".
+        profile: A `DeviceProfile`, or a name such as "h100". By default one for the kind of device.
+        devices: How many devices to plan for, if there is no mesh. By default all.
+        remat: Whether the backward pass recomputes what lies inside each of the model's blocks.
+
+    Example:
+
+    ```python
+    model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(4)])
+    model.compile("sgd", "mse")
+    x, y = np.ones((16, 8)), np.ones((16, 4))
+    model.fit(x, y, distribution=kd.AutoParallel(memory_limit="1GiB"))
+    print(kd.plan(model).summary())
+    ```
     """
 
     _provisional = True
