@@ -13,6 +13,7 @@ from typing import Any
 import keras
 
 from keras_dtensor import _compat, cluster
+from keras_dtensor.backends.aliases import DTypeLike, Logs
 from keras_dtensor.checkpoint import snapshot
 from keras_dtensor.checkpoint.manager import Manager
 from keras_dtensor.checkpoint.manifest import Score
@@ -51,7 +52,7 @@ class ShardedCheckpoint(Resumable):
     def __init__(
         self,
         directory: str | os.PathLike[str],
-        dtype: Any = None,
+        dtype: DTypeLike = None,
         save_freq: int | str = "epoch",
         max_to_keep: int | None = 3,
         monitor: str | None = None,
@@ -134,20 +135,20 @@ class ShardedCheckpoint(Resumable):
                 stacklevel=2,
             )
 
-    def on_train_begin(self, logs: Any = None) -> None:
+    def on_train_begin(self, logs: Logs = None) -> None:
         if self._run is None:
             raise RuntimeError(
                 f"{type(self).__name__} runs inside keras_dtensor's fit. Call kd.initialize() "
                 "first; in a loop of your own, use kd.save and kd.restore."
             )
 
-    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+    def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
         assert self._run is not None
         self._run.logs = logs or {}
         if self._run.in_epoch and self._is_due():  # an epoch's last step waits for its validation
             self.save_now()
 
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         assert self._run is not None
         self._run.logs = logs or {}  # with what earlier callbacks have added
         if self.monitor and self.monitor not in self._run.logs:
@@ -206,7 +207,7 @@ class BF16Checkpoint(ShardedCheckpoint):
     def __init__(
         self,
         directory: str | os.PathLike[str],
-        dtype: Any = "bfloat16",
+        dtype: DTypeLike = "bfloat16",
         save_freq: int | str = "epoch",
         max_to_keep: int | None = 3,
         monitor: str | None = None,

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 import warnings
 from numbers import Real
-from typing import Any
 
 from keras_dtensor import backends, cluster
+from keras_dtensor.backends.aliases import Logs
 from keras_dtensor.parallel.auto import distribution
 from keras_dtensor.sharding.records import layer_of
 from keras_dtensor.training import work
@@ -47,16 +47,16 @@ class Throughput(Metered):
                 raise ValueError(f"{name} is a positive number, or None; got {value!r}.")
         self.peak_flops, self.flops_per_sample = peak_flops, flops_per_sample
 
-    def on_train_begin(self, logs: Any = None) -> None:
+    def on_train_begin(self, logs: Logs = None) -> None:
         if (session := session_of(self.model)) is None:
             raise RuntimeError("Throughput needs kd.initialize() to be called before fit.")
         self._session, self.meter, self._peak = session, Meter(), self.peak_flops
         self._costs: dict[int, tuple[float, int]] = {}
 
-    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+    def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
         self.meter.start()
 
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         meter, session = self.meter, self._session
         meter.settle()
         for key, sample in meter.samples.items():

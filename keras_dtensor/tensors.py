@@ -6,7 +6,7 @@ import contextlib
 import functools
 import math
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
@@ -15,6 +15,7 @@ import numpy as np
 from . import _compat, backends, cluster, patching
 from .backends import tensors
 from .backends._compat import without_autograph
+from .backends.aliases import ArrayLike, Function, LayoutLike, Tensor
 from .backends.protocols import FREE, Spec, tracing
 from .backends.storage import transfer
 from .backends.storage.transfer import Scattered
@@ -34,7 +35,7 @@ WARNING_BYTES = 2**26
 
 
 @without_autograph
-def relayout(value: Any, layout: Layout) -> Any:
+def relayout(value: ArrayLike, layout: Layout) -> Tensor:
     """Lay a value out anew, on the same mesh or another. Gradients flow back.
 
     Args:
@@ -82,7 +83,7 @@ def relayout(value: Any, layout: Layout) -> Any:
 
 
 @without_autograph
-def copy_to_mesh(value: Any, layout: Layout) -> Any:
+def copy_to_mesh(value: ArrayLike, layout: Layout) -> Tensor:
     """Put a whole value on a mesh.
 
     Args:
@@ -103,7 +104,7 @@ def copy_to_mesh(value: Any, layout: Layout) -> Any:
 
 
 @without_autograph
-def fetch_layout(value: Any) -> Layout:
+def fetch_layout(value: ArrayLike) -> Layout:
     """Ask how a value is laid out.
 
     Args:
@@ -126,7 +127,7 @@ def fetch_layout(value: Any) -> Layout:
 
 
 @without_autograph
-def check_layout(value: Any, layout: Layout) -> None:
+def check_layout(value: ArrayLike, layout: Layout) -> None:
     """Check that a value has a layout. Mesh axes of size 1 don't count.
 
     Args:
@@ -155,7 +156,7 @@ def check_layout(value: Any, layout: Layout) -> None:
 
 
 @without_autograph
-def is_dtensor(value: Any) -> bool:
+def is_dtensor(value: ArrayLike) -> bool:
     """Return whether a value is a tensor or variable on a mesh.
 
     Args:
@@ -177,7 +178,7 @@ def is_dtensor(value: Any) -> bool:
 
 
 @without_autograph
-def to_numpy(value: Any) -> np.ndarray:
+def to_numpy(value: ArrayLike) -> np.ndarray:
     """Read a whole value. If it is split over processes, all of them call this, and all get it.
 
     Args:
@@ -204,7 +205,7 @@ def to_numpy(value: Any) -> np.ndarray:
 
 
 @without_autograph
-def unpack(value: Any) -> list[Any]:
+def unpack(value: ArrayLike) -> list[Any]:
     """Take a value apart into what each device holds.
 
     Args:
@@ -239,7 +240,7 @@ def unpack(value: Any) -> list[Any]:
 
 
 @without_autograph
-def pack(components: Sequence[Any], layout: Layout) -> Any:
+def pack(components: Sequence[Any], layout: Layout) -> Tensor:
     """Make one tensor of its components. It is the inverse of `unpack`.
 
     Args:
@@ -282,9 +283,7 @@ def pack(components: Sequence[Any], layout: Layout) -> Any:
 
 
 @without_autograph
-def call_with_layout(
-    fn: Callable[..., Any], layout: Layout | None, *args: Any, **kwargs: Any
-) -> Any:
+def call_with_layout(fn: Function, layout: Layout | None, *args: Any, **kwargs: Any) -> Tensor:
     """Compute a tensor in a layout, shard by shard where the backend can.
 
     Args:
@@ -362,14 +361,14 @@ def default_mesh(mesh: Mesh) -> Iterator[None]:
 run_on = default_mesh
 
 
-def spec_of(value: Any) -> Spec:
+def spec_of(value: ArrayLike) -> Spec:
     if is_sharded(value):
         return Spec(value.cell.shape, value.cell.dtype)
     value = _operand(value)
     return Spec(tuple(value.shape), value.dtype if isinstance(value, np.ndarray) else _dtype(value))
 
 
-def shards_of(value: Any) -> list[Shard]:
+def shards_of(value: ArrayLike) -> list[Shard]:
     """Those of every device, for a tensor. One that is not on a mesh has one shard."""
     shape = spec_of(value).shape
     if not is_dtensor(value):
@@ -384,7 +383,7 @@ def shards_of(value: Any) -> list[Shard]:
     ]
 
 
-def filled_like(like: Any, source: Source) -> Any:
+def filled_like(like: ArrayLike, source: Source) -> Tensor:
     """A value that lies where `like` does. Each process reads only its own blocks."""
     ops, shape = tensors.current(), spec_of(like).shape
     if is_sharded(like):
@@ -397,7 +396,7 @@ def filled_like(like: Any, source: Source) -> Any:
         return ops.placed(shape, source, target)
 
 
-def _operand(value: Any) -> Any:
+def _operand(value: ArrayLike) -> Tensor:
     """A tensor of the backend, or an array on the host."""
     if isinstance(value, keras.Variable):
         value = value.value
@@ -411,7 +410,7 @@ def _operand(value: Any) -> Any:
         return keras.ops.convert_to_tensor(value)
 
 
-def _at_hand(value: Any, function: str) -> Any:
+def _at_hand(value: ArrayLike, function: str) -> Tensor:
     """A value that is not being traced, or the one behind a gradient's tracer."""
     value = value.value if isinstance(value, keras.Variable) else value
     found = None if tracing.current is not None else tensors.current().concrete(value)
@@ -420,7 +419,7 @@ def _at_hand(value: Any, function: str) -> Any:
     return found
 
 
-def _located(value: Any, function: str) -> tuple[Any, Target]:
+def _located(value: ArrayLike, function: str) -> tuple[Any, Target]:
     backends.current()
     tensor = _at_hand(value, function)
     if (where := tensors.current().where(tensor)) is None:
@@ -443,7 +442,7 @@ def _not_eager(function: str) -> RuntimeError:
     )
 
 
-def _request(layout: Any, shape: Sequence[int | None] | None) -> tuple[Mesh, Axes]:
+def _request(layout: LayoutLike, shape: Sequence[int | None] | None) -> tuple[Mesh, Axes]:
     """The mesh and the axes that the user asks for. Those left open are `FREE`."""
     entries = native.axes_of(layout, len(shape or ())) if native.is_layout(layout) else []
     if native.MATCH in entries:
@@ -484,7 +483,7 @@ def _require_step_mesh(mesh: Mesh) -> None:
         )
 
 
-def _dtype(value: Any) -> np.dtype:
+def _dtype(value: ArrayLike) -> np.dtype:
     dtype = np.dtype(getattr(value.dtype, "as_numpy_dtype", value.dtype))
     try:
         return backends.current().input_dtype(dtype)
@@ -492,12 +491,12 @@ def _dtype(value: Any) -> np.dtype:
         raise TypeError("JAX has no tensors of strings. Turn them into numbers first.") from None
 
 
-def _source(value: Any) -> Source:
+def _source(value: ArrayLike) -> Source:
     dtype = _dtype(value)
     return backends.current().source(value, dtype) or blocks.from_array(value, dtype)
 
 
-def _moved(value: Any, target: Target) -> Any:
+def _moved(value: ArrayLike, target: Target) -> Tensor:
     ops, shape, layout = tensors.current(), tuple(value.shape), target.layout
     with backends.current().eagerly(), tensors.off_mesh():
         if ops.where(value) is None:
@@ -516,7 +515,7 @@ def _moved(value: Any, target: Target) -> Any:
         return ops.placed(shape, _source(value), target) if result is None else result
 
 
-def _gathered(value: Any) -> Any:
+def _gathered(value: ArrayLike) -> Tensor:
     whole = to_numpy(value)
     with tensors.off_mesh():
         return keras.ops.convert_to_tensor(whole)

@@ -9,6 +9,7 @@ import keras
 import numpy as np
 
 from keras_dtensor import _compat, backends, context
+from keras_dtensor.backends.aliases import ArrayLike, Tree
 from keras_dtensor.backends.protocols import tracing
 from keras_dtensor.data.ragged import Padder
 from keras_dtensor.embedding import config, lookups, requests
@@ -66,7 +67,7 @@ class ShardedEmbedding(TableLayer):
         if not self.built:
             self._tables.build(self)
 
-    def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, inputs: Tree, *args: Any, **kwargs: Any) -> Any:
         if tracing.current is None:
             inputs, args, kwargs = Padder(self)((inputs, args, kwargs))
         return super().__call__(inputs, *args, **kwargs)
@@ -93,13 +94,13 @@ class ShardedEmbedding(TableLayer):
                 found = dict(zip(found, tapped, strict=True))
         return {name: keras.ops.cast(found[name], self.compute_dtype) for name in asked}
 
-    def compute_output_spec(self, inputs: Any, weights: Any = None) -> Any:
+    def compute_output_spec(self, inputs: Tree, weights: Any = None) -> Any:
         asked = requests.of_features(self._tables, inputs, weights)
         return {k: keras.KerasTensor(v.output_shape, self.compute_dtype) for k, v in asked.items()}
 
     def enqueue(
         self,
-        batch: Any,
+        batch: Tree,
         mode_override: str = "unspecified",
         device_ordinal: int = -1,
         *,
@@ -122,7 +123,7 @@ class ShardedEmbedding(TableLayer):
         """The activations of the oldest batch not yet looked up, arranged as its ids were."""
         return self._queue.dequeue()
 
-    def apply_gradients(self, gradients: Any) -> None:
+    def apply_gradients(self, gradients: Tree) -> None:
         """Update the rows of the oldest batch that waits, given its activations' gradients."""
         self._queue.apply_gradients(gradients)
 
@@ -131,7 +132,7 @@ class ShardedEmbedding(TableLayer):
         variable, span = self._place(table)
         return variable.numpy()[span]
 
-    def set_table(self, table: TableConfig | str, values: Any) -> None:
+    def set_table(self, table: TableConfig | str, values: ArrayLike) -> None:
         variable, span = self._place(table)
         shape = span.stop - span.start, variable.shape[1]
         if np.shape(values) != shape:

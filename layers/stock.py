@@ -6,6 +6,8 @@ from typing import Any
 
 import keras
 
+from keras_dtensor.backends.aliases import LayoutLike
+
 from .annotated import Annotated
 
 _ATTENTION = " ".join(
@@ -224,7 +226,7 @@ class Relayout(Annotated, keras.layers.Identity, weights=""):
     ```
     """
 
-    def __init__(self, layout: Any = None, **kwargs: Any) -> None:
+    def __init__(self, layout: LayoutLike = None, **kwargs: Any) -> None:
         if layout is not None:
             kwargs["output_layout"] = layout
         if kwargs.get("output_layout") is None:

@@ -23,3 +23,11 @@ DeviceLike: TypeAlias = Any
 # A path as a string, a `Path`, bytes or a string tensor.
 PathLike: TypeAlias = Any
 Function: TypeAlias = Callable[..., Any]
+# An initialiser, its name, or a function of a shape and a dtype.
+InitializerLike: TypeAlias = Any
+# One of our distributions, a `Plan`, or a distribution of Keras's own.
+DistributionLike: TypeAlias = Any
+# A list of callbacks, a `CallbackList` or None.
+Callbacks: TypeAlias = Any
+# What a step or an epoch reports, by name.
+Logs: TypeAlias = Any

@@ -88,7 +88,7 @@ def epochs(
     cluster.agree("the data", {"the number of batches": iterator.num_batches}, _SAME_BATCHES)
     short, comparison = iterator.short_batch(), rows.Comparison(distribution)
 
-    def send(batch: Any) -> Sent:
+    def send(batch: Tree) -> Sent:
         nonlocal short
         sent = sender(batch, comparison)
         if short:

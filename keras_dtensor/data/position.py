@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from .. import _compat
+from ..backends.aliases import Tree
 from . import rows, trees
 from .inputs import Feed
 
@@ -122,7 +123,7 @@ class Position:
         if drawn := {name: before[name] for name, now in _states().items() if now != before[name]}:
             self._events.setdefault(number, _encode(drawn))
 
-    def pass_began(self, batch: Any) -> None:
+    def pass_began(self, batch: Tree) -> None:
         arrays = trees.split(batch, trees.to_host)[1]
         own = (array.own if isinstance(array, rows.Joined) else array for array in arrays)
         checksum = sum(rows.sampled(array) for array in own if isinstance(array, np.ndarray))

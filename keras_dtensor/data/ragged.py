@@ -11,6 +11,7 @@ import keras
 import numpy as np
 
 from .. import backends
+from ..backends.aliases import ArrayLike, Tree
 from ..variables import tables
 from . import rows, trees
 
@@ -36,7 +37,7 @@ class Padder:
     def __bool__(self) -> bool:
         return bool(self._strict)
 
-    def __call__(self, x: Any) -> Any:
+    def __call__(self, x: Any) -> Tree:
         if not self._strict:
             return x
         if isinstance(x, rows.PerProcess):
@@ -53,13 +54,13 @@ class Padder:
             )
         return x
 
-    def batch(self, batch: Any) -> Any:
+    def batch(self, batch: Tree) -> Tree:
         """For `x` or `(x, y, ...)`."""
         padded = (self(batch[0]), *batch[1:]) if isinstance(batch, tuple | list) else self(batch)
         trees.refuse_ragged(padded)
         return padded
 
-    def _entry(self, key: Any, value: Any) -> Any:
+    def _entry(self, key: Any, value: ArrayLike) -> Tree:
         known = key in self._strict or str(key).removesuffix(WEIGHTS_SUFFIX) in self._strict
         if not known or isinstance(value, Mapping):
             return self(value)
@@ -71,7 +72,7 @@ class Padder:
         return narrowed(value, f'the feature "{key}"', self._strict[key], is_cast)
 
 
-def narrowed(ids: Any, about: str, strict: bool, is_cast: bool = False) -> Any:
+def narrowed(ids: ArrayLike, about: str, strict: bool, is_cast: bool = False) -> Tree:
     """Ids as int32 if they would be cast to that, which wraps a huge one around to another row."""
     dtype = np.dtype(getattr(ids.dtype, "as_numpy_dtype", ids.dtype))
     if dtype.kind not in "iu" or np.can_cast(dtype, np.int32):
@@ -87,11 +88,11 @@ def narrowed(ids: Any, about: str, strict: bool, is_cast: bool = False) -> Any:
     return np.clip(ids, PADDING if dtype.kind == "i" else 0, _INT32.max).astype(np.int32)
 
 
-def _is_symbolic(value: Any) -> bool:
+def _is_symbolic(value: ArrayLike) -> bool:
     return isinstance(value, keras.KerasTensor) or backends.current().is_traced([value])
 
 
-def _dense(name: str, value: Any, width: int | None) -> Any:
+def _dense(name: str, value: ArrayLike, width: int | None) -> Tree:
     """Without a declared `width`, one of a few is chosen, since each costs a compilation."""
     if isinstance(value, list | tuple) and not (value and np.iterable(value[0])):
         return np.asarray(value)
@@ -120,7 +121,7 @@ def _dense(name: str, value: Any, width: int | None) -> Any:
     return dense
 
 
-def _coordinates(value: Any) -> tuple[np.ndarray, np.ndarray, Any] | None:
+def _coordinates(value: ArrayLike) -> tuple[np.ndarray, np.ndarray, Any] | None:
     """A sparse array's places, values and leading dimensions. None for anything else."""
     kind = type(value).__name__
     if hasattr(value, "tocoo"):  # SciPy's
@@ -135,7 +136,7 @@ def _coordinates(value: Any) -> tuple[np.ndarray, np.ndarray, Any] | None:
     return None
 
 
-def _ragged_coordinates(value: Any) -> tuple[np.ndarray, np.ndarray, Any] | None:
+def _ragged_coordinates(value: ArrayLike) -> tuple[np.ndarray, np.ndarray, Any] | None:
     if type(value).__name__ == "RaggedTensor":
         return _coordinates(value.to_sparse())
     is_objects = isinstance(value, np.ndarray) and value.dtype == object and value.ndim == 1

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from .. import _compat, backends, cluster
+from ..backends.aliases import Data, DistributionLike
 from ..backends.protocols import Input
 from ..backends.storage import transfer
 from ..backends.storage.transfer import Scattered
@@ -28,7 +29,7 @@ _MARK = "_dtensor_per_process"
 
 @dataclasses.dataclass(frozen=True)
 class PerProcess:
-    data: Any
+    data: Data
 
 
 class Joined(Scattered):
@@ -37,7 +38,7 @@ class Joined(Scattered):
     own: np.ndarray
 
 
-def per_process(dataset: Any) -> Any:
+def per_process(dataset: Data) -> Any:
     """Mark data as this process's own part, for `fit`, `evaluate`, `predict` or `*_on_batch`.
 
     A global batch is one batch from each part, in the order of `input_shard`'s index. Parts may
@@ -70,7 +71,7 @@ def per_process(dataset: Any) -> Any:
     return marked
 
 
-def input_shard(distribution: Any) -> tuple[int, int]:
+def input_shard(distribution: DistributionLike) -> tuple[int, int]:
     """Say which part of the data this process should read.
 
     Processes that hold parts of the same replica of the model get the same one.
@@ -92,7 +93,7 @@ def input_shard(distribution: Any) -> tuple[int, int]:
     return parts[cluster.rank()], max(parts) + 1
 
 
-def unwrap(data: Any) -> tuple[Any, bool]:
+def unwrap(data: Data) -> tuple[Any, bool]:
     """The data as Keras takes it, and whether it is this process's own part."""
     if isinstance(data, PerProcess):
         return data.data, True
@@ -267,7 +268,7 @@ def _join(own: np.ndarray, counts: list[int], parts: list[int]) -> Input:
     return np.array(flat, object).reshape(sum(counts), *own.shape[1:])
 
 
-def one_batch(distribution: Distribution, x: Any, *rest: Any) -> Any:
+def one_batch(distribution: Distribution, x: Data, *rest: Any) -> Any:
     """The arguments of an `*_on_batch` method as a global batch."""
     x, own = unwrap(x)
     batch = (x, *(unwrap(part)[0] for part in rest))

@@ -6,12 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from ..backends.aliases import ArrayLike
 
-def is_sparse(value: Any) -> bool:
+
+def is_sparse(value: ArrayLike) -> bool:
     return hasattr(value, "todense") or type(value).__name__ == "SparseTensor"
 
 
-def dense(value: Any) -> Any:
+def dense(value: ArrayLike) -> Any:
     """A NumPy array for a sparse one, with zeros in its gaps. Anything else is left as it is."""
     if not is_sparse(value):
         return value

@@ -10,6 +10,7 @@ import numpy as np
 
 from .. import _compat, backends
 from ..backends import tensors
+from ..backends.aliases import ArrayLike, Tree
 from ..backends.storage.transfer import Scattered
 from ..sharding import blocks
 from . import keys, sparse
@@ -31,7 +32,7 @@ _ARRAY, _MASKED = _Hole(False), _Hole(True)
 class Skeleton:
     """A nested value without its arrays."""
 
-    def __init__(self, tree: Any, leaves: list[Any]) -> None:
+    def __init__(self, tree: Tree, leaves: list[Any]) -> None:
         self._tree = keras.tree.pack_sequence_as(tree, leaves)
         self._leaves = leaves
 
@@ -51,10 +52,10 @@ class Skeleton:
         tree = keras.saving.deserialize_keras_object(config)
         return cls(tree, [None if x is None else _ARRAY for x in keras.tree.flatten(tree)])
 
-    def fill(self, arrays: Sequence[Any]) -> Any:
+    def fill(self, arrays: Sequence[ArrayLike]) -> Any:
         supply = iter(arrays)
 
-        def restore(leaf: Any) -> Any:
+        def restore(leaf: ArrayLike) -> Any:
             if not isinstance(leaf, _Hole):
                 return leaf
             array = next(supply)
@@ -66,7 +67,7 @@ class Skeleton:
 
 
 def split(
-    tree: Any, convert: Callable[[Any], Any], masks: bool = False
+    tree: Tree, convert: Callable[[Any], Any], masks: bool = False
 ) -> tuple[Skeleton, list[Any]]:
     leaves, arrays = [], []
     for leaf in keras.tree.flatten(tree):
@@ -79,7 +80,7 @@ def split(
     return Skeleton(tree, leaves), arrays
 
 
-def to_host(value: Any) -> Any:
+def to_host(value: ArrayLike) -> Any:
     """A private NumPy copy, since callers reuse their buffers and engines may adopt ours."""
     if isinstance(value, Scattered):
         return value
@@ -99,7 +100,7 @@ def to_host(value: Any) -> Any:
     return np.array(value, backends.current().input_dtype(value.dtype), order="C")
 
 
-def refuse_ragged(data: Any) -> None:
+def refuse_ragged(data: Tree) -> None:
     """Keras would pad ragged data with zeros on its way to NumPy, changing what it means."""
     for leaf in keras.tree.flatten(getattr(data, "element_spec", data)):
         if type(leaf).__name__.startswith("RaggedTensor"):

@@ -10,6 +10,7 @@ from typing import Any
 
 import keras
 
+from ..backends.aliases import InitializerLike
 from . import optimizers
 
 COMBINERS = ("sum", "mean", "sqrtn")
@@ -44,7 +45,7 @@ class TableConfig:
 
     vocabulary_size: int
     dim: int
-    initializer: Any = None
+    initializer: InitializerLike = None
     optimizer: keras.Optimizer | str | None = None
     combiner: str = "mean"
     name: str | None = None

@@ -9,6 +9,7 @@ import keras
 from keras import ops
 
 from .. import _compat
+from ..backends.aliases import Tensor
 from ..variables import creation
 from ..variables.tables import SLOT_OF
 
@@ -35,14 +36,18 @@ class RowWiseAdagrad(keras.optimizers.Adagrad):
     """
 
 
-def _sgd(o: Any, rate: Any, rows: Any, gradient: Any, slots: dict[str, Any]) -> Any:
+def _sgd(
+    o: keras.Optimizer, rate: Tensor, rows: Tensor, gradient: Tensor, slots: dict[str, Tensor]
+) -> Tensor:
     if not slots:
         return rows - rate * gradient
     momentum = slots["momentum"] = slots["momentum"] * o.momentum - rate * gradient
     return rows + (momentum * o.momentum - rate * gradient if o.nesterov else momentum)
 
 
-def _adagrad(o: Any, rate: Any, rows: Any, gradient: Any, slots: dict[str, Any]) -> Any:
+def _adagrad(
+    o: keras.Optimizer, rate: Tensor, rows: Tensor, gradient: Tensor, slots: dict[str, Tensor]
+) -> Tensor:
     squares = ops.square(gradient)
     if isinstance(o, RowWiseAdagrad):
         squares = ops.mean(squares, axis=1, keepdims=True)
@@ -50,7 +55,9 @@ def _adagrad(o: Any, rate: Any, rows: Any, gradient: Any, slots: dict[str, Any])
     return rows - rate * gradient / ops.sqrt(slots["accumulator"] + o.epsilon)
 
 
-def _adam(o: Any, rate: Any, rows: Any, gradient: Any, slots: dict[str, Any]) -> Any:
+def _adam(
+    o: keras.Optimizer, rate: Tensor, rows: Tensor, gradient: Tensor, slots: dict[str, Tensor]
+) -> Tensor:
     step = ops.cast(o.iterations + 1, rows.dtype)
     first, second = (1 - ops.power(ops.cast(b, rows.dtype), step) for b in (o.beta_1, o.beta_2))
     slots["momentum"] += (gradient - slots["momentum"]) * (1 - o.beta_1)
@@ -62,7 +69,9 @@ def _adam(o: Any, rate: Any, rows: Any, gradient: Any, slots: dict[str, Any]) ->
     return rows - slots["momentum"] * corrected / (ops.sqrt(velocity) + o.epsilon)
 
 
-def _ftrl(o: Any, rate: Any, rows: Any, gradient: Any, slots: dict[str, Any]) -> Any:
+def _ftrl(
+    o: keras.Optimizer, rate: Tensor, rows: Tensor, gradient: Tensor, slots: dict[str, Tensor]
+) -> Tensor:
     before = ops.power(slots["accumulator"], -o.learning_rate_power)
     slots["accumulator"] += ops.square(gradient)
     after = ops.power(slots["accumulator"], -o.learning_rate_power)
@@ -73,7 +82,9 @@ def _ftrl(o: Any, rate: Any, rows: Any, gradient: Any, slots: dict[str, Any]) ->
     return (ops.clip(linear, -l1, l1) - linear) / quadratic
 
 
-def _rmsprop(o: Any, rate: Any, rows: Any, gradient: Any, slots: dict[str, Any]) -> Any:
+def _rmsprop(
+    o: keras.Optimizer, rate: Tensor, rows: Tensor, gradient: Tensor, slots: dict[str, Tensor]
+) -> Tensor:
     spread = slots["velocity"] = o.rho * slots["velocity"] + (1 - o.rho) * ops.square(gradient)
     if o.centered:
         slots["average"] = o.rho * slots["average"] + (1 - o.rho) * gradient
@@ -91,7 +102,7 @@ class Rule(NamedTuple):
     slots: dict[str, float]
 
 
-def rule_of(o: Any) -> Rule:
+def rule_of(o: keras.Optimizer) -> Rule:
     def acts_as(kind: type[keras.Optimizer]) -> bool:
         return type(o).update_step is kind.update_step
 

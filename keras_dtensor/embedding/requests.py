@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import keras
 from keras import ops
 
+from ..backends.aliases import DTypeLike, Tensor
 from .config import TableConfig
 from .stacks import Tables
 
@@ -17,7 +18,7 @@ class Request(NamedTuple):
 
     about: str
     table: TableConfig
-    ids: Any
+    ids: Tensor
     weights: Any = None
     length: int = 0
 
@@ -37,7 +38,7 @@ class Request(NamedTuple):
             return self
         length = self.length or 1
 
-        def cut(values: Any, fill: int) -> Any:
+        def cut(values: Any, fill: int) -> Tensor:
             if len(values.shape) == 1:
                 values = ops.expand_dims(values, 1)
             if (values.shape[-1] or 0) < length:
@@ -48,19 +49,19 @@ class Request(NamedTuple):
         weights = None if self.weights is None else cut(self.weights, 0)
         return self._replace(ids=cut(self.ids, -1), weights=weights)
 
-    def combine(self, rows: Any, present: Any) -> Any:
+    def combine(self, rows: Tensor, present: Tensor) -> Tensor:
         """The activations, from a row for each id."""
         rows = ops.where(ops.expand_dims(present, -1), rows, 0)
         if self.combines or self.weights is not None:
             rows = rows * self._shares(present, rows.dtype)
         return ops.sum(rows, axis=-2) if self.combines else rows
 
-    def spread(self, gradient: Any, present: Any) -> Any:
+    def spread(self, gradient: Tensor, present: Tensor) -> Tensor:
         """The gradient of a row for each id, from that of the activations."""
         gradient = ops.expand_dims(gradient, -2) if self.combines else gradient
         return gradient * self._shares(present, gradient.dtype)
 
-    def _shares(self, present: Any, dtype: Any) -> Any:
+    def _shares(self, present: Tensor, dtype: DTypeLike) -> Tensor:
         shares = ops.cast(present, dtype)
         if self.weights is not None:
             shares = ops.where(present, ops.cast(self.weights, dtype), 0)
@@ -73,7 +74,7 @@ class Request(NamedTuple):
         return ops.expand_dims(shares, -1)
 
 
-def of_features(tables: Tables, ids: Any, weights: Any) -> dict[str, Request]:
+def of_features(tables: Tables, ids: Tensor, weights: Any) -> dict[str, Request]:
     weights = {} if weights is None else weights
     for what, given, known in (("ids", ids, tables.features), ("weights", weights, ids)):
         if not isinstance(given, Mapping) or not (given or what == "weights"):
@@ -93,7 +94,7 @@ def of_features(tables: Tables, ids: Any, weights: Any) -> dict[str, Request]:
     return requests
 
 
-def of_tables(tables: Tables, ids: Any) -> dict[int, Request]:
+def of_tables(tables: Tables, ids: Tensor) -> dict[int, Request]:
     """For a list of vectors, one for each table."""
     names = [tables.names[table] for table in tables.tables]
     if len(ids) != len(names):

@@ -9,7 +9,7 @@ from typing import Any
 import keras
 
 from .. import _compat, backends, context, tensors
-from ..backends.aliases import Function, Tree
+from ..backends.aliases import DistributionLike, Function, Tree
 from ..backends.protocols import tracing
 from ..backends.tensors import in_model
 from ..parallel.distributions import active
@@ -30,7 +30,9 @@ def runner(loop: Function, stock: Function) -> Function:
     """Wraps `fit` and its kin."""
     cuts_arrays = loop in (loops.fit, loops.evaluate, loops.predict)
 
-    def run(self: keras.Model, *args: Any, distribution: Any = None, **kwargs: Any) -> Any:
+    def run(
+        self: keras.Model, *args: Any, distribution: DistributionLike = None, **kwargs: Any
+    ) -> Any:
         with in_model():
             if cuts_arrays and (distribution is not None or session_of(self)):
                 args = tuple(map(_on_host, args))

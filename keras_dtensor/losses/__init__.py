@@ -11,6 +11,7 @@ import keras
 from keras import ops
 
 from .. import _compat
+from ..backends.aliases import ArrayLike, Tensor
 from ..backends.protocols import tracing
 from . import fusing, heads
 
@@ -43,7 +44,9 @@ class SparseCategoricalCrossentropy(keras.losses.SparseCategoricalCrossentropy):
         super().__init__(*args, **kwargs)
         self.chunks = _checked(chunks)
 
-    def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
+    def __call__(
+        self, y_true: ArrayLike, y_pred: Tensor, sample_weight: ArrayLike = None
+    ) -> Tensor:
         weights = self._token_weights(y_pred, sample_weight) if self._fuses(y_pred) else None
         if weights is None or (head := fusing.take_head(y_pred)) is None:
             return super().__call__(y_true, y_pred, sample_weight)
@@ -64,7 +67,7 @@ class SparseCategoricalCrossentropy(keras.losses.SparseCategoricalCrossentropy):
         total = heads.fused_sum(head, labels, weights, fusing.chunking(head, self.chunks))
         return total if self.reduction == "sum" else ops.divide_no_nan(total, count)
 
-    def call(self, y_true: Any, y_pred: Any) -> Any:
+    def call(self, y_true: ArrayLike, y_pred: Tensor) -> Tensor:
         if not self._applies(y_pred):
             return super().call(y_true, y_pred)
         labels, mask = self._labels(y_true, y_pred)
@@ -74,12 +77,12 @@ class SparseCategoricalCrossentropy(keras.losses.SparseCategoricalCrossentropy):
             _compat.set_mask(losses, mask)
         return losses
 
-    def _fuses(self, y_pred: Any) -> bool:
+    def _fuses(self, y_pred: Tensor) -> bool:
         """Whether the loss is a weighted sum of this class's own `call`."""
         is_ours = getattr(self.call, "__func__", None) is SparseCategoricalCrossentropy.call
         return is_ours and self.reduction not in (None, "none") and self._applies(y_pred)
 
-    def _token_weights(self, y_pred: Any, sample_weight: Any) -> Any:
+    def _token_weights(self, y_pred: Tensor, sample_weight: ArrayLike) -> Tensor:
         """None unless the weights, and any mask, have a value for each token."""
         tokens, mask = tuple(y_pred.shape[:-1]), _compat.get_mask(y_pred)
         weights = ops.convert_to_tensor(1 if sample_weight is None else sample_weight, self.dtype)
@@ -90,7 +93,7 @@ class SparseCategoricalCrossentropy(keras.losses.SparseCategoricalCrossentropy):
             return None
         return weights if mask is None or tuple(mask.shape) == tokens else None
 
-    def _applies(self, y_pred: Any) -> bool:
+    def _applies(self, y_pred: Tensor) -> bool:
         """Elsewhere, this is the stock loss."""
         if tracing.current is None or _compat.in_symbolic_scope() or not ops.is_tensor(y_pred):
             return False
@@ -104,7 +107,7 @@ class SparseCategoricalCrossentropy(keras.losses.SparseCategoricalCrossentropy):
             return False
         return len(shape) > 1 and given("axis") in (-1, len(shape) - 1) and shape[-1] > 1
 
-    def _labels(self, y_true: Any, y_pred: Any) -> tuple[Any, Any]:
+    def _labels(self, y_true: ArrayLike, y_pred: Tensor) -> tuple[Tensor, Tensor]:
         """The labels, and which of them count if not all do."""
         labels, (*tokens, classes) = ops.cast(ops.convert_to_tensor(y_true), "int32"), y_pred.shape
         if list(labels.shape) not in (tokens, [*tokens, 1]):
@@ -129,14 +132,14 @@ class SparseCategoricalCrossentropy(keras.losses.SparseCategoricalCrossentropy):
 
 
 def head_crossentropy(
-    labels: Any,
-    hidden: Any,
-    kernel: Any,
-    bias: Any = None,
+    labels: ArrayLike,
+    hidden: Tensor,
+    kernel: Tensor,
+    bias: Tensor = None,
     *,
-    weights: Any = None,
+    weights: ArrayLike = None,
     chunks: int | None = None,
-) -> Any:
+) -> Tensor:
     """Compute the cross-entropy of the logits `hidden @ kernel + bias`, a part at a time.
 
     Shapes must be static.

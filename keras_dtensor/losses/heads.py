@@ -10,6 +10,7 @@ import keras
 from keras import ops
 
 from .. import _compat
+from ..backends.aliases import Tensor
 
 # A chunk has about this many tokens for each hidden unit. With fewer, adding up the kernel's
 # gradient would take longer than the logits do.
@@ -21,14 +22,14 @@ ALIGNMENT = 128
 class Head(NamedTuple):
     """`hidden @ kernel + bias` in `dtype`. A `tied` kernel is (classes, units)."""
 
-    hidden: Any
-    kernel: Any
-    bias: Any
+    hidden: Tensor
+    kernel: Tensor
+    bias: Tensor
     tied: bool
     dtype: str
 
 
-def head_of(layer: keras.Layer, args: Any, kwargs: dict[str, Any], output: Any) -> Head | None:
+def head_of(layer: keras.Layer, args: Any, kwargs: dict[str, Any], output: Tensor) -> Head | None:
     """What a call of a layer has computed, if that is nothing but such a product."""
     hidden = args[0] if args else None
     is_dense = ops.is_tensor(hidden) and not hasattr(hidden, "indices")
@@ -68,13 +69,13 @@ class Chunking(NamedTuple):
     """
 
     groups: int = 1
-    constrain: Callable[[Any], Any] = lambda tensor: tensor
+    constrain: Callable[[Tensor], Tensor] = lambda tensor: tensor
     chunks: int | None = None
     align: bool = False
     with_gradients: bool = True
 
 
-def crossentropy(labels: Any, logits: Any) -> tuple[Any, Any, Any]:
+def crossentropy(labels: Tensor, logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Each token's loss, the probabilities, and where the labels are.
 
     The classes are only ever summed over, so they may be split. An unknown label costs nothing.
@@ -88,11 +89,11 @@ def crossentropy(labels: Any, logits: Any) -> tuple[Any, Any, Any]:
     return ops.where(is_known(labels, logits.shape[-1]), losses, 0), powers / totals, hits
 
 
-def is_known(labels: Any, classes: int) -> Any:
+def is_known(labels: Tensor, classes: int) -> Tensor:
     return ops.logical_and(labels >= 0, labels < classes)
 
 
-def fused_sum(head: Head, labels: Any, weights: Any, how: Chunking) -> Any:
+def fused_sum(head: Head, labels: Tensor, weights: Tensor, how: Chunking) -> Tensor:
     """The weighted sum of the tokens' losses.
 
     The sum's gradient is known but for one factor, so each chunk's is computed with its logits.
@@ -112,10 +113,10 @@ def fused_sum(head: Head, labels: Any, weights: Any, how: Chunking) -> Any:
 
     # The labels are an argument, since in a loop or a branch JAX can't close over them.
     @ops.custom_gradient
-    def total(labels: Any, *given: Any) -> Any:
+    def total(labels: Tensor, *given: Any) -> Tensor:
         value, slopes = _chunked(head.tied, classes, how, labels, *given)
 
-        def gradients(*args: Any, upstream: Any = None) -> Any:
+        def gradients(*args: Any, upstream: Tensor = None) -> Tensor:
             factor = args[0] if upstream is None else upstream
             pairs = zip(slopes, given, strict=True)
             return None, *(ops.cast(ops.cast(s, value.dtype) * factor, x.dtype) for s, x in pairs)
@@ -129,12 +130,12 @@ def _chunked(
     tied: bool,
     classes: int,
     how: Chunking,
-    labels: Any,
-    hidden: Any,
-    weights: Any,
-    kernel: Any,
-    bias: Any = None,
-) -> tuple[Any, list[Any]]:
+    labels: Tensor,
+    hidden: Tensor,
+    weights: Tensor,
+    kernel: Tensor,
+    bias: Tensor = None,
+) -> tuple[Any, list[Tensor]]:
     """The sum, and its gradients by `hidden`, `weights`, `kernel` and any `bias`."""
     (_, tokens, units), wide = hidden.shape, weights.dtype
     count = how.chunks or min(max(tokens // (TOKENS_PER_UNIT * units), 1), MAX_CHUNKS)
@@ -174,5 +175,5 @@ def _chunked(
     return ops.sum(each * weights), [ops.concatenate(by_hidden, axis=1), each, *sums]
 
 
-def _plus(total: Any, part: Any) -> Any:
+def _plus(total: Tensor, part: Tensor) -> Tensor:
     return part if total is None else total + part

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, Self
 import keras
 
 from .. import _compat, backends
+from ..backends.aliases import DistributionLike
 from ..sharding import Axes, Layout, LayoutError, LayoutMap, Mesh, Placement, Plan, native
 from ..sharding.layout import Shape
 from ..sharding.layout_map import idle_rule_message, is_catch_all
@@ -439,7 +440,7 @@ class Planned(Distribution):
             )
 
 
-def resolve(distribution: Any) -> Distribution:
+def resolve(distribution: DistributionLike) -> Distribution:
     """One of our distributions, for anything accepted as `distribution=`."""
     if isinstance(distribution, Distribution):
         return distribution

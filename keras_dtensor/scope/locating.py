@@ -11,6 +11,7 @@ import keras
 
 from .. import _compat, backends, cluster
 from ..backends import tensors
+from ..backends.aliases import ArrayLike, Tree
 from ..backends.protocols import tracing
 from ..data import trees
 from ..parallel import placing
@@ -48,17 +49,17 @@ def site_of(devices: Devices) -> Site:
     return Site({"batch": len(devices)}, devices)
 
 
-def mesh_of(value: Any) -> Mesh | None:
+def mesh_of(value: ArrayLike) -> Mesh | None:
     at = tensors.current().where(tensors.current().concrete(value))
     return at.layout.mesh if at else None
 
 
-def brought(tree: Any, mesh: Mesh) -> Any:
+def brought(tree: Tree, mesh: Mesh) -> Any:
     """`tree` with its tensors on `mesh`, their rows split if the devices divide them."""
     skeleton, arrays = trees.split(tree, lambda leaf: leaf, masks=True)
     batch = usual_batch_axis(mesh)
 
-    def bring(value: Any) -> Any:
+    def bring(value: ArrayLike) -> Any:
         if isinstance(value, keras.Variable) or mesh_of(value) == mesh:
             return value
         axes: list[str | None] = [None] * len(value.shape)

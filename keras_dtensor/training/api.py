@@ -9,6 +9,7 @@ from typing import Any
 import keras
 
 from .. import _compat, cluster
+from ..backends.aliases import DistributionLike
 from ..cluster import ClusterError
 from ..parallel import implied
 from ..parallel.distributions import DataParallel, active, resolve
@@ -21,7 +22,7 @@ from .session import Session, attach, detach, session_of, suspended
 from .state import release_unlisted
 
 
-def distribute(model: keras.Model, distribution: Any) -> keras.Model:
+def distribute(model: keras.Model, distribution: DistributionLike) -> keras.Model:
     """Move all of a model's state onto a distribution, which it keeps until it is given another.
 
     Args:
@@ -56,7 +57,7 @@ def distribute(model: keras.Model, distribution: Any) -> keras.Model:
 
 
 @contextlib.contextmanager
-def switched(model: keras.Model, distribution: Any) -> Iterator[Session]:
+def switched(model: keras.Model, distribution: DistributionLike) -> Iterator[Session]:
     """Give the model a distribution, and take it back if one of its layouts is refused."""
     chosen = resolve(distribution)
     session = session_of(model) or inherited_session(model)

@@ -8,6 +8,7 @@ from typing import Any
 import keras
 
 from .. import _compat, backends
+from ..backends.aliases import Tree
 from ..data import trees
 from .session import Session
 
@@ -34,7 +35,7 @@ def has_custom_step(model: keras.Model, kind: str) -> bool:
     return getattr(getattr(model, step), "__func__", None) is not getattr(keras.Model, step)
 
 
-def build_layers(session: Session, args: Any, kwargs: Any) -> None:
+def build_layers(session: Session, args: Tree, kwargs: Tree) -> None:
     """Build unbuilt layers by a symbolic call, and plan before any of them gets a value."""
     if _compat.is_built(session.model):
         session.refresh()
@@ -48,7 +49,7 @@ def build_layers(session: Session, args: Any, kwargs: Any) -> None:
         _compat.initialize_pending()
 
 
-def symbolic(data: Any) -> Any:
+def symbolic(data: Tree) -> Any:
     """`data` with a `KerasTensor` for each array."""
     skeleton, arrays = trees.split(data, trees.to_host)
     return skeleton.fill(

@@ -8,6 +8,7 @@ import keras
 import numpy as np
 
 from .. import _compat, backends
+from ..backends.aliases import ArrayLike, DistributionLike, Tree
 from ..data import ragged, trees
 from ..parallel import planning
 from ..parallel.auto import distribution as automatic
@@ -25,8 +26,8 @@ from .session import Session, session_of
 
 def plan(
     model: keras.Model,
-    distribution: Any = None,
-    data: Any = None,
+    distribution: DistributionLike = None,
+    data: Tree = None,
     *,
     profile: DeviceProfile | str | None = None,
 ) -> Plan:
@@ -90,10 +91,10 @@ def plan(
     return automatic.estimated(found, problem, automatic.profile_for(profile))
 
 
-def _batch(model: keras.Model, data: Any) -> tuple[Any, ...]:
+def _batch(model: keras.Model, data: Tree) -> tuple[Any, ...]:
     """The batch as `fit` would hand it to the step."""
 
-    def zeros(leaf: Any) -> Any:
+    def zeros(leaf: ArrayLike) -> Any:
         if not isinstance(leaf, keras.KerasTensor):
             return leaf
         if None in leaf.shape:

@@ -12,13 +12,12 @@ import keras
 import numpy as np
 
 from .. import _compat, cluster
+from ..backends.aliases import Callbacks, Function
 from ..backends.storage import leading
 from ..sharding import Plan
 from ..sharding.layout import show_axes
 from ..variables.structure import walk
 from ..variables.variable import is_sharded
-
-Function = Callable[..., Any]
 
 
 def share_seed() -> None:
@@ -83,7 +82,7 @@ def writer(stock: Function) -> Function:
     return write
 
 
-def without_output(callbacks: Any) -> list[Any]:
+def without_output(callbacks: Callbacks) -> list[Any]:
     """The callbacks for a process other than 0, which neither draws nor logs."""
     flat = keras.tree.flatten(callbacks) if callbacks else []
     for callback in flat:

@@ -13,6 +13,7 @@ import keras
 import numpy as np
 
 from .. import _compat, backends, cluster
+from ..backends.aliases import Callbacks, Data, Function, Tree
 from ..backends.protocols import Result
 from ..data import inputs, ragged, rows, sparse, trees
 from . import building, hosts
@@ -24,23 +25,23 @@ from .session import PendingStep, Session
 @cluster.noting_errors()
 def fit(
     session: Session,
-    x: Any = None,
-    y: Any = None,
+    x: Data = None,
+    y: Data = None,
     batch_size: int | None = None,
     epochs: int = 1,
-    verbose: Any = "auto",
-    callbacks: Any = None,
+    verbose: int | str = "auto",
+    callbacks: Callbacks = None,
     validation_split: float = 0.0,
-    validation_data: Any = None,
-    shuffle: Any = True,
-    class_weight: Any = None,
-    sample_weight: Any = None,
+    validation_data: Data = None,
+    shuffle: bool | str = True,
+    class_weight: dict[int, float] | None = None,
+    sample_weight: Data = None,
     initial_epoch: int = 0,
     steps_per_epoch: int | None = None,
     validation_steps: int | None = None,
     validation_batch_size: int | None = None,
-    validation_freq: Any = 1,
-) -> Any:
+    validation_freq: int | list[int] = 1,
+) -> keras.callbacks.History:
     model = session.model
     _compat.require_compiled(model, "fit")
     if (limit := keras.config.max_epochs()) and limit < epochs:
@@ -105,16 +106,16 @@ def fit(
 @cluster.noting_errors()
 def evaluate(
     session: Session,
-    x: Any = None,
-    y: Any = None,
+    x: Data = None,
+    y: Data = None,
     batch_size: int | None = None,
-    verbose: Any = "auto",
-    sample_weight: Any = None,
+    verbose: int | str = "auto",
+    sample_weight: Data = None,
     steps: int | None = None,
-    callbacks: Any = None,
+    callbacks: Callbacks = None,
     return_dict: bool = False,
     **kwargs: Any,
-) -> Any:
+) -> Tree:
     model = session.model
     _compat.require_compiled(model, "evaluate")
     validating = kwargs.pop(_compat.CACHED_VALIDATION, False)
@@ -142,12 +143,12 @@ def evaluate(
 @cluster.noting_errors()
 def predict(
     session: Session,
-    x: Any,
+    x: Data,
     batch_size: int | None = None,
-    verbose: Any = "auto",
+    verbose: int | str = "auto",
     steps: int | None = None,
-    callbacks: Any = None,
-) -> Any:
+    callbacks: Callbacks = None,
+) -> Tree:
     model = session.model
     data = _open(session, "predict", x=x, batch_size=batch_size, steps_per_epoch=steps)
     callbacks = _callback_list(model, callbacks, verbose, 1, data)
@@ -168,12 +169,12 @@ def predict(
 
 def train_on_batch(
     session: Session,
-    x: Any,
-    y: Any = None,
-    sample_weight: Any = None,
-    class_weight: Any = None,
+    x: Data,
+    y: Data = None,
+    sample_weight: Data = None,
+    class_weight: dict[int, float] | None = None,
     return_dict: bool = False,
-) -> Any:
+) -> Tree:
     if class_weight is not None:
         if sample_weight is not None:
             raise ValueError("Give sample_weight or class_weight, not both.")
@@ -183,26 +184,26 @@ def train_on_batch(
 
 
 def test_on_batch(
-    session: Session, x: Any, y: Any = None, sample_weight: Any = None, return_dict: bool = False
-) -> Any:
+    session: Session, x: Data, y: Data = None, sample_weight: Data = None, return_dict: bool = False
+) -> Tree:
     return _logs_of_batch(session, "test", (x, y, sample_weight), return_dict)
 
 
 @cluster.noting_errors()
-def predict_on_batch(session: Session, x: Any) -> Any:
+def predict_on_batch(session: Session, x: Data) -> Tree:
     batch = _one_batch(session, x)
     building.prepare(session, "predict", lambda: batch)
     outputs, result = session.run(_task(session, "predict"), batch)
     return outputs.fill(result.numpy())
 
 
-def call(session: Session, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def call(session: Session, forward: Function, args: Any, kwargs: Any) -> Tree:
     """`model(x)` as a compiled step. It gives ordinary tensors, with masks and added losses."""
     model = session.model
     args, kwargs = ragged.Padder(model)((args, kwargs))
     building.build_layers(session, args, kwargs)
 
-    def function(given: Any) -> Any:
+    def function(given: Tree) -> Tree:
         return forward(*given[0], **given[1]), _compat.added_losses(model)
 
     skeleton, result = session.run(Task("call", function, masks=True), (args, kwargs))
@@ -220,7 +221,7 @@ def _task(session: Session, kind: str) -> Task:
     return Task(kind, lambda data: backends.current().step(session.model, kind, data))
 
 
-def _one_batch(session: Session, x: Any, *rest: Any) -> Any:
+def _one_batch(session: Session, x: Data, *rest: Any) -> Tree:
     return rows.one_batch(session.distribution, ragged.Padder(session.model)(x), *rest)
 
 
@@ -229,7 +230,7 @@ def _compile_step(session: Session, data: _compat.Epochs) -> None:
         PendingStep(session, _task(session, "train"), batch, rows.Comparison(session.distribution))
 
 
-def _split(arrays: Any, fraction: float) -> Any:
+def _split(arrays: Tree, fraction: float) -> Tree:
     plain = tuple(rows.unwrap(part)[0] for part in arrays)
     halves = _compat.train_validation_split(plain, validation_split=fraction)
     if rows.unwrap(arrays[0])[1]:
@@ -237,7 +238,7 @@ def _split(arrays: Any, fraction: float) -> Any:
     return halves
 
 
-def _unpack(validation_data: Any) -> tuple[Any, Any, Any]:
+def _unpack(validation_data: Data) -> tuple[Any, Any, Any]:
     data, own = rows.unwrap(validation_data)
     x, y, weight = keras.utils.unpack_x_y_sample_weight(data)
     return rows.per_process(x) if own else x, y, weight
@@ -253,7 +254,12 @@ def _open(session: Session, kind: str, **arguments: Any) -> _compat.Epochs:
 
 
 def _callback_list(
-    model: keras.Model, callbacks: Any, verbose: Any, epochs: int, data: Any, **more: Any
+    model: keras.Model,
+    callbacks: Callbacks,
+    verbose: int | str,
+    epochs: int,
+    data: _compat.Epochs,
+    **more: Any,
 ) -> keras.callbacks.CallbackList:
     if isinstance(callbacks, keras.callbacks.CallbackList):
         if cluster.rank():
@@ -270,7 +276,7 @@ def _callback_list(
     )
 
 
-def _last_logs(group: list[tuple[trees.Skeleton, Result]]) -> Any:
+def _last_logs(group: list[tuple[trees.Skeleton, Result]]) -> Tree:
     outputs, result = group[-1]
     return outputs.fill(result.lazy())
 
@@ -282,7 +288,7 @@ def _run_epoch(
     callbacks: keras.callbacks.CallbackList,
     report: Callable[[list[tuple[trees.Skeleton, Result]]], Any] | None = None,
     run: Run | None = None,
-) -> Any:
+) -> Tree:
     """Run one pass, `steps_per_execution` steps between callbacks. Returns the last logs."""
     begin = getattr(callbacks, f"on_{kind}_batch_begin")
     end = getattr(callbacks, f"on_{kind}_batch_end")
@@ -322,7 +328,7 @@ def _run_epoch(
 
 
 @cluster.noting_errors()
-def _logs_of_batch(session: Session, kind: str, batch: Any, return_dict: bool) -> Any:
+def _logs_of_batch(session: Session, kind: str, batch: Tree, return_dict: bool) -> Tree:
     model = session.model
     _compat.require_compiled(model, f"{kind}_on_batch")
     task, batch = _task(session, kind), _one_batch(session, *batch)
@@ -347,8 +353,8 @@ def _finalize(session: Session) -> None:
     session.run(task, ())
 
 
-def _concatenate(batches: list[Any]) -> Any:
-    def join(*parts: Any) -> Any:
+def _concatenate(batches: list[Any]) -> Tree:
+    def join(*parts: Any) -> Tree:
         return np.concatenate(parts) if np.ndim(parts[0]) else np.stack(parts)
 
     if len(batches) == 1:

@@ -14,6 +14,7 @@ import keras
 import numpy as np
 
 from .. import _compat, cluster
+from ..backends.aliases import Callbacks
 from ..data.position import Group, Position
 from ..variables.structure import walk
 from .meter import Metered
@@ -31,7 +32,7 @@ class Resumable(keras.callbacks.Callback):
         raise NotImplementedError
 
 
-def needs_our_loop(callbacks: Any) -> bool:
+def needs_our_loop(callbacks: Callbacks) -> bool:
     listed = getattr(callbacks, "callbacks", callbacks)
     return any(isinstance(one, Resumable | Metered) for one in keras.tree.flatten(listed))
 

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import keras
 
 from .. import _compat
+from ..backends.aliases import LayoutLike
 from ..sharding import Axes, LayoutError
 from ..sharding.layout import parse_axes
 from .scopes import bare_name
@@ -25,7 +26,7 @@ class _Layouts:
         self.axes = axes
 
 
-def annotate(layer: L, output_layout: Any = None, **weight_layouts: Any) -> L:
+def annotate(layer: L, output_layout: LayoutLike = None, **weight_layouts: Any) -> L:
     """Attach layouts to any layer. They win over a distribution's.
 
     Args:

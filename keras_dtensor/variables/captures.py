@@ -11,6 +11,7 @@ import keras
 import numpy as np
 
 from .. import _compat, backends, cluster, context
+from ..backends.aliases import Tensor
 from ..backends.protocols import Spec, tracing
 from ..backends.storage import transfer
 from ..sharding import Layout, Mesh, blocks
@@ -69,7 +70,7 @@ class Captures(context.Interceptor):
     def end(self) -> None:
         self._local.clear()
 
-    def read(self, variable: keras.Variable, value: Any) -> Any:
+    def read(self, variable: keras.Variable, value: Tensor) -> Tensor:
         if (trace := tracing.current) is None or value is None:
             return value
         if id(variable) in self._local:
@@ -79,7 +80,7 @@ class Captures(context.Interceptor):
         self._constants[id(variable)] = variable, value
         return value
 
-    def write(self, variable: keras.Variable, value: Any) -> bool:
+    def write(self, variable: keras.Variable, value: Tensor) -> bool:
         """Returns whether the trace has taken the value, so that the variable must not."""
         if (trace := tracing.current) is None:  # it is being initialised
             self._local[id(variable)] = variable, value
@@ -115,12 +116,12 @@ class Captures(context.Interceptor):
             copy.store()
 
 
-def _get(variable: keras.Variable) -> Any:
+def _get(variable: keras.Variable) -> Tensor:
     value, captures = _compat.plain_value(variable), context.find(Captures)
     return value if captures is None else captures.read(variable, value)
 
 
-def _set(variable: keras.Variable, value: Any) -> None:
+def _set(variable: keras.Variable, value: Tensor) -> None:
     if (captures := context.find(Captures)) is None or not captures.write(variable, value):
         _compat.set_plain_value(variable, value)
 

@@ -11,7 +11,7 @@ import keras
 
 from .. import _compat, backends
 from ..backends import tensors
-from ..backends.aliases import Function
+from ..backends.aliases import ArrayLike, Function, LayoutLike
 from ..backends.protocols import Trace, tracing
 from ..context import Interceptor, Local, Update
 from ..sharding import Layout, Mesh
@@ -72,7 +72,9 @@ def late_value(stock: Function) -> Function:
 def constructor(stock: Function) -> Function:
     """Wraps `Variable.__init__`. Keras may put initialisation off until the context is gone."""
 
-    def __init__(self: keras.Variable, *args: Any, layout: Any = None, **kwargs: Any) -> None:
+    def __init__(
+        self: keras.Variable, *args: Any, layout: LayoutLike = None, **kwargs: Any
+    ) -> None:
         mesh = layout.mesh if isinstance(layout, Layout) else None
         if isinstance(layout, Layout | tuple):
             setattr(self, OWN_AXES, parse_axes(layout))
@@ -101,7 +103,7 @@ def first_value(stock: Function, decide: Decide, lazy: bool = False) -> Function
     The `lazy` one takes an initialiser.
     """
 
-    def initialize(self: keras.Variable, value: Any) -> None:
+    def initialize(self: keras.Variable, value: ArrayLike) -> None:
         if lazy and _stays_empty(self):
             _compat.leave_pending(self, value)
             return

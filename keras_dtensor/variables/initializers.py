@@ -22,6 +22,7 @@ import keras
 import numpy as np
 
 from .. import cluster
+from ..backends.aliases import DTypeLike, Function, InitializerLike
 from ..backends.storage import transfer
 from ..context import Local
 from ..sharding import blocks
@@ -43,23 +44,23 @@ class Draw:
     scale: float
     offset: float
 
-    def _with(self, number: Any, scale: Callable[..., Any], offset: Callable[..., Any]) -> Draw:
+    def _with(self, number: float, scale: Function, offset: Function) -> Draw:
         if not isinstance(number, Real):
             return NotImplemented
         return dataclasses.replace(
             self, scale=scale(self.scale, number), offset=offset(self.offset, number)
         )
 
-    def __mul__(self, number: Any) -> Draw:
+    def __mul__(self, number: float) -> Draw:
         return self._with(number, operator.mul, operator.mul)
 
-    def __truediv__(self, number: Any) -> Draw:
+    def __truediv__(self, number: float) -> Draw:
         return self._with(number, operator.truediv, operator.truediv)
 
-    def __add__(self, number: Any) -> Draw:
+    def __add__(self, number: float) -> Draw:
         return self._with(number, lambda scale, _: scale, operator.add)
 
-    def __sub__(self, number: Any) -> Draw:
+    def __sub__(self, number: float) -> Draw:
         return self._with(number, lambda scale, _: scale, operator.sub)
 
     __rmul__ = __mul__
@@ -70,16 +71,20 @@ class Draw:
 _draws: Local[list[Draw] | None] = Local(None)
 
 
-def describing(kind: str, stock: Callable[..., Any]) -> Callable[..., Any]:
+def describing(kind: str, stock: Function) -> Function:
     """A replacement for `keras.random.<kind>` that gives a `Draw` to `source_for`."""
 
     def uniform(
-        shape: Any, minval: Any = 0, maxval: Any = 1, dtype: Any = None, seed: Any = None
+        shape: Shape,
+        minval: float = 0,
+        maxval: float = 1,
+        dtype: DTypeLike = None,
+        seed: Any = None,
     ) -> Draw:
         return Draw(kind, tuple(shape), seed, float(maxval - minval), float(minval))
 
     def normal(
-        shape: Any, mean: Any = 0, stddev: Any = 1, dtype: Any = None, seed: Any = None
+        shape: Shape, mean: float = 0, stddev: float = 1, dtype: DTypeLike = None, seed: Any = None
     ) -> Draw:
         return Draw(kind, tuple(shape), seed, float(stddev), float(mean))
 
@@ -94,7 +99,9 @@ def describing(kind: str, stock: Callable[..., Any]) -> Callable[..., Any]:
     return draw
 
 
-def source_for(initializer: Any, path: str, shape: Shape, dtype: np.dtype, split: bool) -> Source:
+def source_for(
+    initializer: InitializerLike, path: str, shape: Shape, dtype: np.dtype, split: bool
+) -> Source:
     """The blocks of the array that `initializer` stands for."""
     constant = _constant(initializer)
     if constant is not None:
@@ -124,7 +131,7 @@ def source_for(initializer: Any, path: str, shape: Shape, dtype: np.dtype, split
     return transfer.as_in_process_0(shape, dtype, own)
 
 
-def _constant(initializer: Any) -> Any:
+def _constant(initializer: InitializerLike) -> Any:
     kind = type(initializer)
     if kind is keras.initializers.Constant and isinstance(initializer.value, Real):
         return initializer.value

@@ -74,11 +74,11 @@ def along(things: Sequence[Any], outer: Settings = NONE) -> Settings:
     return outer
 
 
-def of(thing: Any) -> Settings:
+def of(thing: object) -> Settings:
     return getattr(thing, "__dict__", {}).get(_RECORD, NONE)
 
 
-def remember(thing: Any, settings: Settings) -> None:
+def remember(thing: object, settings: Settings) -> None:
     if settings != of(thing):
         vars(thing)[_RECORD] = settings
 

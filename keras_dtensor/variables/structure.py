@@ -36,7 +36,7 @@ def walk(model: keras.Layer) -> Structure:
     structure = Structure()
     seen: set[int] = set()
 
-    def first_sight(thing: Any) -> bool:
+    def first_sight(thing: object) -> bool:
         new = id(thing) not in seen
         seen.add(id(thing))
         return new

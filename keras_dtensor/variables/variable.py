@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import functools
 import math
-from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -15,6 +14,7 @@ import numpy as np
 
 from .. import _compat, backends, cluster, context
 from ..backends import tensors
+from ..backends.aliases import ArrayLike, DTypeLike, Function, InitializerLike
 from ..backends.protocols import Spec, tracing
 from ..backends.storage import leading, transfer
 from ..backends.storage.cell import Cell
@@ -57,7 +57,9 @@ class Variable(_compat.StoredElsewhere):
 
     cell: Cell
 
-    def __init__(self, initializer: Any, *args: Any, layout: Layout, **kwargs: Any) -> None:
+    def __init__(
+        self, initializer: InitializerLike, *args: Any, layout: Layout, **kwargs: Any
+    ) -> None:
         if native.is_layout(layout):
             shape = args[0] if args else kwargs.get("shape")
             layout = as_layout(layout, np.ndim(initializer) if shape is None else len(shape))
@@ -87,7 +89,7 @@ class Variable(_compat.StoredElsewhere):
             return keras.ops.convert_to_numpy(self._operand())
         return self.cell.numpy()
 
-    def assign(self, value: Any) -> Any:
+    def assign(self, value: ArrayLike) -> Any:
         if tracing.current is not None or _compat.in_stateless_scope():
             return super().assign(value)
         self._store(value)
@@ -102,7 +104,7 @@ class Variable(_compat.StoredElsewhere):
             return backends.current().plain(self.cell, self.trainable)
         return backends.current().native(self.cell)
 
-    def _store(self, value: Any) -> None:
+    def _store(self, value: ArrayLike) -> None:
         if tracing.current is not None:
             tracing.current.write(self.cell, value)
             return
@@ -126,13 +128,13 @@ class Variable(_compat.StoredElsewhere):
             return self.value  # under `run_on`, the other operands are on the mesh too
         return self._seen(lambda: backends.current().operand(self.cell))
 
-    def __tf_tensor__(self, dtype: Any = None, name: Any = None) -> Any:
+    def __tf_tensor__(self, dtype: DTypeLike = None, name: Any = None) -> Any:
         stand_in: Any = SimpleNamespace(value=self._operand())
         tensor = keras.Variable.__tf_tensor__(stand_in, dtype, name)
         # A `tf.Variable` can't be laid out until it is read.
         return tensor if tensor is stand_in.value else context.weight_read(self, tensor)
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.numpy(), dtype)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Variable:
@@ -174,7 +176,7 @@ class Variable(_compat.StoredElsewhere):
         return f"<Variable path={self.path}, shape={shape_of(self)}, dtype={self.dtype}, {layout}>"
 
 
-def _operator(name: str) -> Callable[..., Any]:
+def _operator(name: str) -> Function:
     # Keras's operators compute with `self.value`, and a DVariable does not mix with plain tensors.
     stock = getattr(keras.Variable, name)
     return lambda self, *args: stock(SimpleNamespace(value=self._operand()), *args)
@@ -216,12 +218,14 @@ def move(variable: keras.Variable, layout: Layout) -> None:
         start_from_initializer(variable, layout, _compat.pending_initializer(variable))
 
 
-def start_from_value(variable: keras.Variable, layout: Layout, value: Any) -> None:
+def start_from_value(variable: keras.Variable, layout: Layout, value: ArrayLike) -> None:
     shape, source = _read(value, dtype_of(variable))
     _attach(variable, layout, transfer.as_in_process_0(shape, dtype_of(variable), source))
 
 
-def start_from_initializer(variable: keras.Variable, layout: Layout, initializer: Any) -> None:
+def start_from_initializer(
+    variable: keras.Variable, layout: Layout, initializer: InitializerLike
+) -> None:
     spec = shape_of(variable), dtype_of(variable)
     source = initializers.source_for(initializer, variable.path, *spec, layout.is_split)
     _attach(variable, layout, source)
@@ -256,7 +260,7 @@ def _sharded_class(plain: type) -> type:
     return type(plain.__name__, (plain, Variable), {"_plain_class": plain})
 
 
-def _read(value: Any, dtype: np.dtype) -> tuple[Shape, Source]:
+def _read(value: ArrayLike, dtype: np.dtype) -> tuple[Shape, Source]:
     """The shape and the blocks of a value, without making it whole."""
     if isinstance(value, keras.Variable):
         if is_sharded(value):
