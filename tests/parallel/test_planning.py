@@ -163,3 +163,20 @@ def test_the_batch_axis_is_batch_or_data_or_the_first():
     assert batch_axis("batch", "y", batch_axis="y") == "y"
     with pytest.raises(kd.LayoutError, match="batch axis 'z'"):
         batch_axis("x", "y", batch_axis="z")
+
+
+def test_a_dry_run_counts_the_slots_of_a_scalar_weight():
+    class Tempered(keras.layers.Layer):
+        def build(self, shape):
+            self.temperature = self.add_weight((), "ones")
+
+        def call(self, x):
+            return x / self.temperature
+
+    batch, optimizer_bytes = (normal(4, 8), normal(4, 4)), []
+    for middle in ([], [Tempered()]):
+        model = mlp("adam", middle=middle)
+        memory = kd.plan(model, kd.DataParallel(), batch).estimate.memory
+        optimizer_bytes.append(next(size for what, size in memory if "optimizer" in what))
+        assert not model.optimizer.built
+    assert optimizer_bytes[1] - optimizer_bytes[0] == 2 * 4
