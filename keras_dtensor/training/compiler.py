@@ -18,7 +18,7 @@ from ..losses import SparseCategoricalCrossentropy
 from ..losses.fusing import Heads
 from ..parallel import constraints, fsdp, sequence
 from ..parallel.placing import Placements
-from ..sharding import Layout, LayoutError, Plan
+from ..sharding import Layout, LayoutError, Mesh, Plan
 from ..sharding.layout import names_in
 from ..sharding.records import FSDP
 from ..variables.captures import Captures
@@ -103,13 +103,17 @@ def compile_step(plan: Plan, structure: Structure, engine: str, given: Given) ->
             _compat.set_added_losses(model, [])  # they are the trace's tensors
 
 
-def _batch(plan: Plan, arrays: Sequence[Input]) -> Batch:
+def batch_of(arrays: Sequence[Input], mesh: Mesh, axes: tuple[str, ...]) -> Batch:
     specs = tuple(Spec(array.shape, array.dtype) for array in arrays)
     rows = next((spec.shape[0] for spec in specs if spec.shape), None)
+    return Batch(specs, rows, mesh, axes, arrays)
+
+
+def _batch(plan: Plan, arrays: Sequence[Input]) -> Batch:
     axes = (axis for p in plan.placements if p.gradient for axis in p.gradient.axes)
     split_over = {name for axis in axes for name in names_in(axis)}
-    return Batch(
-        *(specs, rows, plan.mesh, plan.batch_axes, arrays),
+    return dataclasses.replace(
+        batch_of(arrays, plan.mesh, plan.batch_axes),
         narrow_sums=plan.options.reduce_dtype is not None,
         lean=plan.options.saves_memory,
         splits_gradients=not split_over.isdisjoint(plan.axes_for(FSDP)),

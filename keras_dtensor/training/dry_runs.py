@@ -21,6 +21,7 @@ from ..sharding.records import layer_of
 from ..variables.structure import walk
 from . import building, tracing
 from .api import inherited_session, require_model
+from .compiler import Task
 from .session import Session, session_of
 
 
@@ -134,10 +135,7 @@ def _trace(model: keras.Model, batch: tuple[Any, ...], own: Plan) -> Problem:
         if kind == "train" and (is_stock or backend.builds_before_stepping):
             with _compat.pending_hidden():
                 _compat.build_loss_and_metrics(model, building.symbolic(batch))
-        return tracing.trace_step(
-            model,
-            lambda data: backend.step(model, kind, data),
-            *trees.split(batch if len(batch) > 1 else batch[0], trees.to_host),
-            own.engine,
-            {layer_of(key) for key, _ in own.outputs},
-        )
+        task = Task(kind, lambda data: backend.step(model, kind, data))
+        given = task, *trees.split(batch if len(batch) > 1 else batch[0], trees.to_host)
+        laid_out = {layer_of(key) for key, _ in own.outputs}
+        return tracing.trace_step(model, given, own.engine, laid_out)

@@ -92,11 +92,8 @@ class ModelState:
         return moved or (before.outputs, before.options) != (self.plan.outputs, self.plan.options)
 
     def trace_step(self, given: Given, laid_out: Collection[str]) -> Problem:
-        task, skeleton, arrays = given
         with self.policy(self.structure, self.distribution).scope():
-            return tracing.trace_step(
-                self.model, task.function, skeleton, arrays, self.engine, laid_out
-            )
+            return tracing.trace_step(self.model, given, self.engine, laid_out)
 
     def find_blocks(self, given: Given) -> bool:
         """Find what to recompute, if that is asked for. Returns whether it was."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -13,7 +13,7 @@ import numpy as np
 from .. import _compat, backends, context
 from ..backends.aliases import Tensor
 from ..backends.passes.graph import Graph
-from ..backends.protocols import Batch, Spec, Trace
+from ..backends.protocols import Spec, Trace
 from ..context import Interceptor, Output
 from ..data import trees
 from ..parallel import planning
@@ -24,27 +24,19 @@ from ..variables import creation
 from ..variables.captures import Captures
 from ..variables.structure import Structure, walk, weights_of_slots
 from ..variables.variable import bytes_of, dtype_of, is_sharded, set_cell, shape_of
+from .compiler import Given, batch_of
 from .updates import HeldUpdates
 
 _NOWHERE = Mesh({"batch": 1})
 
 
-def trace_step(
-    model: keras.Model,
-    step: Callable[[Any], Any],
-    skeleton: trees.Skeleton,
-    arrays: Sequence[Any],
-    engine: str,
-    laid_out: Collection[str],
-) -> Problem:
-    """The problem of planning `step`, with nothing fixed yet.
+def trace_step(model: keras.Model, given: Given, engine: str, laid_out: Collection[str]) -> Problem:
+    """The problem of planning a step, with nothing fixed yet.
 
     The layers `laid_out` are marked even if they only pass on another's output.
     """
-    specs = tuple(Spec(array.shape, array.dtype) for array in arrays)
-    rows = next((spec.shape[0] for spec in specs if spec.shape), None)
-    batch = Batch(specs, rows, _NOWHERE, (), arrays)
-    structure = walk(model)
+    task, skeleton, arrays = given
+    batch, structure = batch_of(arrays, _NOWHERE, ()), walk(model)
     marker, held = _Marker(laid_out), HeldUpdates(model)
     # The weights of each optimizer, by its id, and those whose gradients end the step's outputs.
     updated: dict[int, Sequence[keras.Variable]] = {}
@@ -52,15 +44,15 @@ def trace_step(
 
     def function(inputs: Sequence[Tensor]) -> list[Tensor]:
         with context.step(structure.layers, [held, Captures(), marker]):
-            outputs = trees.split(step(skeleton.fill(inputs)), keras.ops.convert_to_tensor)[1]
+            result = task.function(skeleton.fill(inputs))
+            outputs = trees.split(result, keras.ops.convert_to_tensor)[1]
             trained.clear()
             for optimizer, gradients, weights, _ in held.take():
                 updated[id(optimizer)] = weights = weights or []
-                pairs = [
-                    pair for pair in zip(gradients, weights, strict=True) if pair[0] is not None
-                ]
-                outputs += [gradient for gradient, _ in pairs]
-                trained.extend(weight for _, weight in pairs)
+                for gradient, weight in zip(gradients, weights, strict=True):
+                    if gradient is not None:
+                        outputs.append(gradient)
+                        trained.append(weight)
         return outputs
 
     twins = {id(one): _twin(one) for one in structure.optimizers.values() if not one.built}
@@ -72,7 +64,7 @@ def trace_step(
             _compat.set_added_losses(model, [])  # they are the trace's tensors
         slots, others = _optimizer_bytes(structure, updated, twins)
     if len(walk(model).entries) > len(structure.entries):  # the trace built something
-        return trace_step(model, step, skeleton, arrays, engine, laid_out)
+        return trace_step(model, given, engine, laid_out)
 
     gradients = collections.defaultdict(list)
     for weight, number in zip(reversed(trained), reversed(graph.outputs), strict=False):
@@ -89,7 +81,7 @@ def trace_step(
         for entry, cell in zip(structure.entries, cells, strict=True)
         if entry.role == "weight"
     ]
-    return Problem(graph, rows, weights, marker.paths, others, engine, {})
+    return Problem(graph, batch.rows, weights, marker.paths, others, engine, {})
 
 
 class _Marker(Interceptor):

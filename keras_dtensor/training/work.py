@@ -10,9 +10,9 @@ import numpy as np
 from keras import ops
 
 from .. import backends, cluster
-from ..backends.protocols import Batch, Spec
 from ..planner.problem import Problem
 from ..variables.structure import walk
+from .compiler import batch_of
 from .session import Session
 
 # The side of the matrices, and how many products make one run.
@@ -44,7 +44,7 @@ def peak_flops(session: Session) -> float:
         return [ops.max(ops.cast(x, "float32"))]
 
     one = np.ones((), "float32")
-    batch = Batch((Spec((), one.dtype),), None, session.state.plan.mesh, (), [one])
+    batch = batch_of([one], session.state.plan.mesh, ())
     program, times = backend.compile(products, batch, [], session.state.engine), []
     cluster.announce("measuring the devices")
     for _ in range(_RUNS):
