@@ -72,9 +72,8 @@ class Directory:
 
     def shareable(self, name: str | None) -> dict[str, Array]:
         """A checkpoint's frozen arrays by digest, with paths that hold from its neighbours."""
-        if name not in self.manifests:
+        if name is None or name not in self.manifests:
             return {}
-        assert name is not None
         return {
             array.digest: dataclasses.replace(
                 array,

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import functools
 from collections.abc import Iterable, Mapping
 
 import keras
@@ -73,26 +72,20 @@ class Baseline:
 
     What a model's weights hold before training is there on purpose, such as a mask's -inf. So is
     any -inf in a weight that is not trained. A NaN in one that is trained never is.
+
+    Making one reads the weights, and every process does so.
     """
 
     def __init__(self, model: keras.Layer) -> None:
         self._model = model
-
-    @functools.cached_property
-    def _held(self) -> Findings:
         findings: Findings = {}
-        for entry in walk(self._model).entries:
+        for entry in walk(model).entries:
             for values in _local_values(entry.variable) if entry.role == "weight" else ():
                 if values.dtype == np.float32:  # the largest round to infinity in a checkpoint
                     with np.errstate(all="ignore"):
                         values = values.astype(BFLOAT16)
                 record(findings, entry.key, values)
-        return merge(cluster.exchange("looking for values that are not finite", findings))
-
-    def measured(self) -> Baseline:
-        """Read the weights now. Every process calls this."""
-        _ = self._held
-        return self
+        self._held = merge(cluster.exchange("looking for values that are not finite", findings))
 
     def allowed(self) -> dict[str, set[str]]:
         """By key, the non-finite values that each of the model's present variables may hold."""

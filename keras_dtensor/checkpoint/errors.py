@@ -39,10 +39,6 @@ def reason(error: Exception) -> str:
     return re.split(r" \[(?:source locations|tensorstore_spec|os_error_code)", str(error))[0][:500]
 
 
-def failed_write(what: object, error: Exception) -> OSError:
-    return _failure(f"write {what}", error)
-
-
 def is_damage(error: Exception) -> bool:
     """Whether storage answered, and what it holds is missing or corrupt."""
     is_refusal = re.search(r"\[(os_error|http_response|curl)_code=", str(error))
@@ -72,7 +68,7 @@ def retried(action: str, attempt: Callable[[], T], damage: str | None = None) ->
                 raise DamagedError(f"{damage} ({reason(error)}).") from None
             pause = next(pauses, None)
             if pause is None or not may_pass(error) or "retry attempts failed" in str(error):
-                raise _failure(action, error) from None
+                raise failure(action, error) from None
         time.sleep(pause)
 
 
@@ -81,7 +77,7 @@ def _status(error: Exception) -> str:
     return found[1] if found else ""
 
 
-def _failure(action: str, error: Exception) -> OSError:
+def failure(action: str, error: Exception) -> OSError:
     found = re.search(r"os_error_code='(\d+)'", str(error))
     usual = errno.EACCES if _status(error) == "PERMISSION_DENIED" else errno.EIO
     return OSError(int(found[1]) if found else usual, f"can't {action}: {reason(error)}")

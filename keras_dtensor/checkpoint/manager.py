@@ -96,7 +96,7 @@ class Manager:
 
     def begin(self, model: keras.Model) -> None:
         """Prepare for training that starts from the model as it is now."""
-        self._baseline = divergence.Baseline(model).measured()
+        self._baseline = divergence.Baseline(model)
 
     def continue_from(self, name: str) -> Manifest:
         manifests = self.directory.manifests

@@ -6,15 +6,12 @@ import functools
 import os
 from collections.abc import Callable, Mapping
 
-import numpy as np
-
 from .. import cluster, tensors
 from ..backends.aliases import Tensor
 from ..backends.protocols import Spec
 from ..backends.tensor_bundles import Bundle
 from ..sharding import blocks
 from ..sharding.blocks import Source
-from ..sharding.layout import Index
 from ..variables.variable import is_sharded
 from . import api, manifest, snapshot
 from .errors import CheckpointError
@@ -34,11 +31,8 @@ def save(values: Mapping[str, Tensor], path: str) -> None:
     taker = snapshot.Taker(rounds=False, keeps_rest=False)
     for name, (shape, dtype) in sorted(specs.items()):
         value, about = values[name], manifest.Variable(name, name, "weight", shape, dtype.name)
-        taker.note(name, value)
-        if is_sharded(value):
-            taker.add(about, False, value.cell.shards, value.cell.snapshot)
-        else:
-            taker.add_held(about, False, tensors.shards_of(value))
+        held = value.cell if is_sharded(value) else tensors.shards_of(value)
+        taker.add(about, held, frozen=False, as_bf16=getattr(value, "save_as_bf16", False))
     api.commit(snapshot.Snapshot(Manifest(taker.variables, [], {}), taker.finish()), Folder(path))
 
 
@@ -76,8 +70,8 @@ class Saved:
             )
 
         def filled(name: str) -> Tensor:
-            source = functools.partial(_cast, self._source(name), specs[name].dtype)
-            return tensors.filled_like(likes[name], source)
+            source, dtype = self._source(name), specs[name].dtype
+            return tensors.filled_like(likes[name], lambda at: source(at).astype(dtype, copy=False))
 
         return in_every_process("restoring named tensors", lambda: {n: filled(n) for n in likes})
 
@@ -88,7 +82,3 @@ class Saved:
         if shape != wanted.shape or is_whole_number(dtype) != is_whole_number(wanted.dtype):
             return f"is {dtype} {shape} in the checkpoint, but {wanted.dtype} {wanted.shape} here"
         return ""
-
-
-def _cast(source: Source, dtype: np.dtype, index: Index) -> np.ndarray:
-    return source(index).astype(dtype, copy=False)

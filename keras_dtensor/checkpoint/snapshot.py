@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +12,7 @@ import numpy as np
 
 from .. import _compat, cluster
 from ..backends.aliases import DTypeLike
+from ..backends.storage.cell import Cell
 from ..sharding import blocks
 from ..sharding.blocks import Shard
 from ..sharding.layout import Shape
@@ -83,14 +84,14 @@ def take(
         )
         about.weight = keys.get(id(entry.weight))
         frozen = entry.role == "weight" and not variable.trainable
-        taker.note(entry.key, variable)
         if is_sharded(variable):
-            taker.add(about, frozen, variable.cell.shards, variable.cell.snapshot)
+            values = variable.cell
         else:
-            taker.add_whole(about, frozen, np.array(variable.numpy(), dtype))
+            values = [Shard(blocks.whole(about.shape), np.array(variable.numpy(), dtype).view)]
+        taker.add(about, values, frozen, getattr(variable, "save_as_bf16", False))
     for key, value in (extra or {}).items():
         about = manifest.Variable(key, key, "callback", value.shape, value.dtype.name)
-        taker.add_whole(about, True, value)
+        taker.add(about, [Shard(blocks.whole(value.shape), value.view)], frozen=True, as_bf16=False)
     listed = Manifest(taker.variables, [], _optimizers(structure, keys))
     listed.layers = places.names_in(structure)
     return Snapshot(listed, taker.finish(), taker.findings, allowed)
@@ -120,39 +121,26 @@ class Taker:
         self.findings: divergence.Findings = {}
         self._watched = divergence.ROLES if watches else ()
         self._rounds, self._keeps_rest = rounds, keeps_rest
-        self._always_rounded: set[str] = set()
         self._arrays: list[Unwritten] = []
         self._packs: dict[Any, int] = {}
         self._packed: dict[int, list[np.ndarray]] = {}
 
-    def note(self, key: str, variable: keras.Variable) -> None:
-        """Remember to round the variable, if `enable_save_as_bf16` has asked for that."""
-        if getattr(variable, "save_as_bf16", False):
-            self._always_rounded.add(key)
-
-    def add_whole(self, about: manifest.Variable, frozen: bool, value: np.ndarray) -> None:
-        self.add_held(about, frozen, [Shard(blocks.whole(about.shape), value.view)])
-
-    def add_held(self, about: manifest.Variable, frozen: bool, shards: list[Shard]) -> None:
-        self.add(about, frozen, lambda: shards, lambda *_: shards)
-
     def add(
-        self,
-        about: manifest.Variable,
-        frozen: bool,
-        live: Callable[[], list[Shard]],
-        held: Callable[[bool, bool], list[Shard]],
+        self, about: manifest.Variable, values: Cell | list[Shard], frozen: bool, as_bf16: bool
     ) -> None:
+        """Shards must hold still. `as_bf16` is whether `enable_save_as_bf16` asks for rounding."""
         self.variables.append(about)
         dtype = manifest.dtype(about.dtype)
         rounded = self._rounds and dtype == np.float32 and len(about.shape) > 1
         rounded = rounded and about.role != "metric"  # such as a confusion matrix's counts
-        rounded = rounded or about.key in self._always_rounded
+        rounded = rounded or as_bf16
         stored, keeps_rest = BFLOAT16 if rounded else dtype, rounded and self._keeps_rest
         if about.bytes <= PACKED_BYTES:
-            self._pack(about, live(), stored, keeps_rest, frozen)
+            live = values if isinstance(values, list) else values.shards()
+            self._pack(about, live, stored, keeps_rest, frozen)
             return
-        shards = held(rounded and not keeps_rest, frozen)
+        drops_rest = rounded and not keeps_rest
+        shards = values if isinstance(values, list) else values.snapshot(drops_rest, frozen)
         own = []
         for number, (_, positions) in enumerate(blocks.distinct(s.where for s in shards)):
             shard = shards[positions[(len(self._arrays) + number) % len(positions)]]

@@ -16,7 +16,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from . import errors
-from .errors import failed_write, may_pass, reason, retried
+from .errors import failure, may_pass, reason, retried
 
 if TYPE_CHECKING:
     from tensorstore import Context, Future, KvStore
@@ -120,7 +120,7 @@ class Folder:
         try:
             writing.result()
         except ValueError as error:
-            raise failed_write(f"{self}/{name}", error) from None
+            raise failure(f"write {self}/{name}", error) from None
 
     def find(self, pattern: str) -> list[str]:
         """The files and folders that match a glob such as "*/data-*/*"."""

@@ -11,19 +11,17 @@ import math
 import secrets
 import time
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from .. import cluster
 from ..sharding import blocks
 from . import divergence, manifest, zarr
-from .errors import CheckpointError, failed_write
+from .errors import CheckpointError, failure
 from .manifest import Array
+from .snapshot import Snapshot, Unwritten
 from .storage import Folder
-
-if TYPE_CHECKING:
-    from .snapshot import Snapshot, Unwritten
 
 # Chunks on their way to storage, which bounds the memory beside the snapshot.
 WRITES_IN_FLIGHT = 8
@@ -161,7 +159,7 @@ def _write_arrays(folder: Folder, todo: list[tuple[Array, Unwritten]]) -> None:
             try:
                 future.result()
             except ValueError as error:
-                raise failed_write(f"{label} to {folder}", error) from None
+                raise failure(f"write {label} to {folder}", error) from None
 
     def start(target: Any, values: np.ndarray) -> None:
         settle(WRITES_IN_FLIGHT - 1)
