@@ -128,9 +128,8 @@ class Group:
             number = signal.SIGKILL
         self.was_signalled |= number != signal.SIGUSR1
         for process in list(self._running.values()):
-            process.send_signal(
-                number
-            )  # not to its data workers, which it needs until it has saved
+            # Not to its data workers, which it needs until it has saved.
+            process.send_signal(number)
 
     def _signal(self, number: int) -> None:
         for process in list(self._running.values()):

@@ -67,9 +67,8 @@ class Exits:
             with contextlib.suppress(OSError):
                 os.write(2, text.encode(errors="backslashreplace"))
         if self._rank == 0:
-            time.sleep(
-                GRACE_SECONDS
-            )  # the others hear the verdict before they lose the coordinator
+            # The others hear the verdict before they lose the coordinator.
+            time.sleep(GRACE_SECONDS)
         _leave(self._status or PEER_FAILED)
 
     def _fail(self, client: Client, status: int, what: str) -> NoReturn:

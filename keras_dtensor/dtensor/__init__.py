@@ -1,6 +1,7 @@
 """A drop-in for `tensorflow.experimental.dtensor`, with its signatures, on both backends."""
 
 from .. import patching as _patching
+from ..sharding.native import MATCH, UNSHARDED
 from .checkpoints import DTensorCheckpoint
 from .clients import (
     client_id,
@@ -15,7 +16,7 @@ from .clients import (
     preferred_device_type,
 )
 from .dataset import DTensorDataset
-from .layouts import MATCH, UNSHARDED, Layout
+from .layouts import Layout
 from .meshes import Mesh, create_distributed_mesh, create_mesh, create_tpu_mesh
 from .operations import (
     call_with_layout,

@@ -79,7 +79,8 @@ class DTensorCheckpoint:
     def __init__(self, mesh: Mesh, root: object = None, **kwargs: Any) -> None:
         start()
         for name, thing in {**kwargs, **({} if root is None else {"root": root})}.items():
-            if not isinstance(thing, keras.Layer) and not any(_variables(name, thing, set())):
+            held = (found for _, found in _things(name, thing, set()))
+            if not isinstance(thing, keras.Layer) and not any(map(_is_variable, held)):
                 raise ValueError(f"{name} holds no variable, so there is nothing to checkpoint.")
         vars(self).update(kwargs)
         self._root = root
@@ -164,10 +165,6 @@ class DTensorCheckpoint:
 
 def _is_variable(thing: object) -> bool:
     return hasattr(thing, "assign_add") and hasattr(thing, "shape")
-
-
-def _variables(name: str, thing: object, seen: set[int]) -> Iterator[bool]:
-    return (_is_variable(found) for _, found in _things(name, thing, seen))
 
 
 def _things(name: str, thing: object, seen: set[int]) -> Iterator[tuple[str, Any]]:

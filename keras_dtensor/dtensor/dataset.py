@@ -85,9 +85,8 @@ class DTensorDataset:
             )
             with off_mesh():
                 dataset = dataset if self._is_batched else dataset.batch(self._rows)
-                dataset = (
-                    dataset.prefetch(prefetch * self.num_global_replicas) if prefetch else dataset
-                )
+                if prefetch:
+                    dataset = dataset.prefetch(prefetch * self.num_global_replicas)
             self._is_batched = True
         self._dataset = dataset
 

@@ -9,8 +9,6 @@ from ..sharding import LayoutError
 from ..sharding.native import MATCH, UNSHARDED
 from .meshes import Mesh, TextValue, described
 
-__all__ = ["MATCH", "UNSHARDED", "Layout"]
-
 
 class Layout(TextValue):
     """For each dimension of a tensor, a dimension of the mesh or `UNSHARDED`.

@@ -79,16 +79,12 @@ class Mesh(TextValue):
             raise LayoutError(
                 f"a mesh of shape {ids.shape} needs {ids.ndim} different names; got {dim_names}."
             )
-        self._sizes = sharding.Mesh(dict(zip(dim_names, ids.shape, strict=True))).shape.copy()  # type: ignore[attr-defined]
+        self._sizes = dict(sharding.Mesh(dict(zip(dim_names, ids.shape, strict=True))).shape)
         if ids.ravel().tolist() != list(range(ids.size)):
             raise LayoutError(f"global_device_ids must count up from 0; got {ids.tolist()}.")
         self._local_ids, self._local = list(map(int, local_device_ids)), _names(local_devices)
-        if (
-            not 0
-            < len(self._local)
-            == len(self._local_ids)
-            == len({*self._local_ids} & {*ids.flat})
-        ):
+        valid_ids = {*self._local_ids} & {*ids.flat}
+        if not 0 < len(self._local) == len(self._local_ids) == len(valid_ids):
             raise LayoutError(
                 f"each of the local devices {self._local} needs its own id below {ids.size}; got "
                 f"{self._local_ids}."

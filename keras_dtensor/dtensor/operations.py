@@ -12,7 +12,8 @@ from ..backends.aliases import Function, LayoutLike, MeshLike, Tensor
 from ..backends.tensors import default
 from ..sharding import LayoutError, native
 from ..sharding.layout import as_layout
-from .layouts import UNSHARDED, Layout
+from ..tensors import pack as _pack  # `pack` has a parameter named `tensors`
+from .layouts import Layout
 from .meshes import Mesh, described
 from .system import start
 
@@ -124,10 +125,6 @@ def call_with_layout(fn: Function, layout: Layout | None, *args: Any, **kwargs: 
     return tensors.call_with_layout(fn, _noted(layout), *args, **kwargs)
 
 
-def _pack(components: Sequence[Tensor], layout: Layout) -> Tensor:
-    return tensors.pack(components, _noted(layout))
-
-
 @without_autograph
 def pack(tensors: Sequence[Tensor], layout: Layout) -> Tensor:
     """Make one tensor of its components, as `kd.pack` does.
@@ -149,7 +146,7 @@ def pack(tensors: Sequence[Tensor], layout: Layout) -> Tensor:
     x = dtensor.pack([keras.ops.ones((2,))] * 4, rows)
     ```
     """
-    return _pack(tensors, layout)
+    return _pack(tensors, _noted(layout))
 
 
 @without_autograph
@@ -221,7 +218,7 @@ def fetch_layout(tensor: Tensor) -> Layout:
     ours = tensors.fetch_layout(tensor)
     if any(isinstance(axis, tuple) for axis in ours.axes):
         raise LayoutError(f"DTensor has no layout like {ours}. Use kd.fetch_layout.")
-    return Layout([str(axis or UNSHARDED) for axis in ours.axes], _mesh_for(ours.mesh))
+    return Layout([str(axis or native.UNSHARDED) for axis in ours.axes], _mesh_for(ours.mesh))
 
 
 @without_autograph
