@@ -6,7 +6,7 @@ import functools
 import itertools
 import time
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 import keras
@@ -30,15 +30,12 @@ class Sent(Protocol):
     fetched: tuple[float, float]
 
 
-class Feed:
+class Feed(Iterator[Any]):
     """An iterator of steps, which can fetch and send the next batch while one runs."""
 
     def __init__(self, send: Callable[[Any], Sent], batches: Any) -> None:
         self._send, self.batches = send, batches
         self._ahead: Sent | Exception | None = None
-
-    def __iter__(self) -> Feed:
-        return self
 
     def prefetch(self) -> None:
         if self._ahead is None:

@@ -57,15 +57,12 @@ def _set(states: States) -> None:
         np.random.set_state((kind, np.frombuffer(data, "<u4"), index, has_gauss, gauss))
 
 
-class _Pass:
+class _Pass(Iterator[Any]):
     """One pass over the data. Skipped batches are read only if a later one is needed."""
 
     def __init__(self, position: Position, batches: Iterator[Any]) -> None:
         self._position, self._batches = position, batches
         self._started, self._owed = False, 0
-
-    def __iter__(self) -> _Pass:
-        return self
 
     def skip(self) -> None:
         # The first is read at once: a dataset's shuffle depends on how many passes were begun.

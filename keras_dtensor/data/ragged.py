@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 from collections.abc import Mapping
 from typing import Any
@@ -41,7 +40,7 @@ class Padder:
         if not self._strict:
             return x
         if isinstance(x, rows.PerProcess):
-            return dataclasses.replace(x, data=self(x.data))
+            return rows.PerProcess(self(x.data))
         if isinstance(x, Mapping):
             return {key: self._entry(key, value) for key, value in x.items()}
         if type(x) in (list, tuple):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -16,17 +17,11 @@ from ..sharding import blocks
 from . import keys, sparse
 
 
-class _Hole:
-    """Where an array was. With `masked`, the next array is its Keras mask."""
+class _Hole(enum.Enum):
+    """Where an array was. After a `MASKED` one, the next array is its Keras mask."""
 
-    def __init__(self, masked: bool) -> None:
-        self.masked = masked
-
-    def __repr__(self) -> str:
-        return "<masked array>" if self.masked else "<array>"
-
-
-_ARRAY, _MASKED = _Hole(False), _Hole(True)
+    ARRAY = enum.auto()
+    MASKED = enum.auto()
 
 
 class Skeleton:
@@ -50,7 +45,7 @@ class Skeleton:
     def from_config(cls, config: Any) -> Skeleton:
         """For a batch, whose leaves are arrays or None."""
         tree = keras.saving.deserialize_keras_object(config)
-        return cls(tree, [None if x is None else _ARRAY for x in keras.tree.flatten(tree)])
+        return cls(tree, [None if x is None else _Hole.ARRAY for x in keras.tree.flatten(tree)])
 
     def fill(self, arrays: Sequence[ArrayLike]) -> Any:
         supply = iter(arrays)
@@ -59,7 +54,7 @@ class Skeleton:
             if not isinstance(leaf, _Hole):
                 return leaf
             array = next(supply)
-            if leaf.masked:
+            if leaf is _Hole.MASKED:
                 _compat.set_mask(array, next(supply))
             return array
 
@@ -75,7 +70,7 @@ def split(
             leaves.append(leaf)
             continue
         mask = _compat.get_mask(leaf) if masks else None
-        leaves.append(_ARRAY if mask is None else _MASKED)
+        leaves.append(_Hole.ARRAY if mask is None else _Hole.MASKED)
         arrays += [convert(leaf)] if mask is None else [convert(leaf), convert(mask)]
     return Skeleton(tree, leaves), arrays
 

@@ -10,10 +10,13 @@ import keras
 from .. import _compat
 from ..backends.aliases import Function
 from ..backends.protocols import Trace
-from ..context import Interceptor, Update
+from ..context import Interceptor, Local, Update
 from ..variables.tables import SLOT_OF
 from . import optimizers, updates
 from .stacks import ANCHOR_OF
+
+# A wrapped optimizer is called within the outer one's update.
+_is_updating = Local(False)
 
 
 def builder(stock: Function) -> Function:
@@ -34,16 +37,13 @@ class RowUpdates(Interceptor):
     """Updates the rows that a step has looked up, just before the optimizer updates the rest."""
 
     per_device = True
-    # A wrapped optimizer is called within the outer one's update.
-    _is_updating = False
 
     def update(self, trace: Trace, apply: Callable[[Update], Any], update: Update) -> Any:
         optimizer, gradients, weights, state = update
         can_run = optimizer.built or (weights is not None and state is None)
-        if self._is_updating or not can_run:
+        if _is_updating.value or not can_run:
             return apply(update)
-        self._is_updating = True
-        try:
+        with _is_updating.set_to(True):
             if state is None:
                 gradients = list(gradients)
                 weights = list(
@@ -58,8 +58,6 @@ class RowUpdates(Interceptor):
                 known = _compat.optimized_variables(optimizer)
                 updates.with_model(trace, optimizer, gradients, known)
             values, after = apply(update)
-        finally:
-            self._is_updating = False
         # Loss scaling passes every slot through a branch, which would count as a new value.
         pairs = zip(before, after, strict=True)
         return values, [old if hasattr(v, SLOT_OF) else new for (v, old), new in pairs]

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import collections
 import functools
-import itertools
 import re
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from . import dialect
@@ -83,9 +82,6 @@ class Patterns:
         for key in keys:
             self.add(Pattern(key))
 
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._all)
-
     def add(self, pattern: Pattern) -> None:
         if pattern.key in self._all:
             return
@@ -111,7 +107,7 @@ class Patterns:
 
     def matching(self, path: str, tails: Sequence[str]) -> list[str]:
         """The keys that match all of one of `tails`, which are parts of `path`."""
-        keys = list(itertools.chain.from_iterable(self._plain.get(tail, ()) for tail in tails))
+        keys = [key for tail in tails for key in self._plain.get(tail, ())]
         for key, pattern in self._others.items():
             if pattern.required in path and self._matches(pattern, path, tails):
                 keys.append(key)
