@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from numbers import Integral
 from typing import Any
 
@@ -12,6 +12,7 @@ import keras
 import numpy as np
 
 from .. import backends, cluster
+from ..backends.aliases import ArrayLike, Tree
 from ..backends.protocols import tracing
 from ..data import ragged, rows, trees
 from ..parallel.distributions import DataParallel, FullySharded, active
@@ -26,7 +27,7 @@ from .stacks import Tables
 MODES = ("unspecified", "inference", "training", "backward_pass_only")
 
 # The ids, by feature or by table, and any weights.
-Data = tuple[Any, Any]
+Data = tuple[Tree, Tree]
 
 
 @dataclasses.dataclass(eq=False)
@@ -66,11 +67,11 @@ class Queue:
         session.refresh()
         return session
 
-    def look_up_now(self, data: Data) -> Any:
+    def look_up_now(self, data: Data) -> Tree:
         outputs, result = self.session().run(self._lookup, data)
         return outputs.fill(result.tensors())
 
-    def enqueue(self, batch: Any, weights: Any, mode: str, ordinal: int) -> None:
+    def enqueue(self, batch: Tree, weights: Tree, mode: str, ordinal: int) -> None:
         require_one_of("mode_override", mode, MODES)
         session = self.session()
         count = backends.current().owners(session.distribution.mesh).count(cluster.rank())
@@ -101,7 +102,7 @@ class Queue:
             lookup = PendingStep(session, self._lookup, data, rows.Comparison(session.distribution))
         self._entries.append(Entry(data, mode, lookup))
 
-    def dequeue(self) -> Any:
+    def dequeue(self) -> Tree:
         session = self.session()
         entry = next((entry for entry in self._entries if entry.lookup), None)
         if entry is None or entry.lookup is None:
@@ -122,7 +123,7 @@ class Queue:
                 self._entries.remove(entry)
         return outputs.fill(result.tensors())
 
-    def apply_gradients(self, gradients: Any) -> None:
+    def apply_gradients(self, gradients: Tree) -> None:
         session = self.session()
         entry = next((entry for entry in self._entries if entry.mode != "inference"), None)
         if entry is None or entry.lookup:
@@ -135,7 +136,7 @@ class Queue:
         if self._layer.trainable:
             session.run(self._update, (entry.data, gradients))
 
-    def _on_host(self, batch: Any, weights: Any) -> Data:
+    def _on_host(self, batch: Tree, weights: Tree) -> Data:
         if isinstance(batch, list | tuple):
             if weights is not None:
                 raise ValueError("a list of ids takes no weights. Give both in dicts by feature.")
@@ -186,7 +187,7 @@ class Queue:
             return requests.of_tables(self._tables, data[0])
         return requests.of_features(self._tables, *data)
 
-    def _matching(self, wanted: Mapping[Any, Request], given: Any) -> dict[Any, Any]:
+    def _matching(self, wanted: Mapping[Any, Request], given: Tree) -> dict[Any, ArrayLike]:
         given = dict(enumerate(given)) if isinstance(given, list | tuple) else given
         if not isinstance(given, Mapping) or given.keys() != wanted.keys():
             found = list(given) if isinstance(given, Mapping) else type(given).__name__
@@ -208,24 +209,24 @@ class Queue:
                 )
         return dict(given)
 
-    def _look_up(self, data: Data) -> Any:
+    def _look_up(self, data: Data) -> Tree:
         assert tracing.current is not None
         found = lookups.in_step(tracing.current, self._tables, self._requests(data), learns=False)
         found = {key: keras.ops.cast(x, self._layer.compute_dtype) for key, x in found.items()}
         return list(found.values()) if isinstance(data[0], list) else found
 
-    def _apply(self, given: tuple[Data, Any]) -> None:
+    def _apply(self, given: tuple[Data, Tree]) -> None:
         trace, (data, gradients) = tracing.current, given
         assert trace is not None
         found = lookups.row_gradients(trace, self._tables, self._requests(data), gradients)
         updates.apply(trace, found)
 
 
-def _kind(array: Any) -> Any:
+def _kind(array: np.ndarray | None) -> Hashable:
     return None if array is None else (array.ndim, array.shape[1:-1])
 
 
-def _joined(*parts: Any) -> Any:
+def _joined(*parts: ArrayLike) -> np.ndarray | None:
     if parts[0] is None:
         return None
     if parts[0].ndim > 1:  # ragged ids, each padded to its own width

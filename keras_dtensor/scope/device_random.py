@@ -10,7 +10,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from ..backends.aliases import Function, Tensor
+from ..backends.aliases import DTypeLike, Function, Tensor
 from .mirroring import running
 
 
@@ -24,7 +24,7 @@ def _by_shape(stock: Function) -> Function:
 
 
 def _dropout(stock: Function) -> Function:
-    def dropout(inputs: Tensor, rate: Any, noise_shape: Any = None, seed: Any = None) -> Tensor:
+    def dropout(inputs: Tensor, rate: float, noise_shape: Any = None, seed: Any = None) -> Tensor:
         if (device := running.device) is None:
             return stock(inputs, rate, noise_shape, seed)
         shape = tuple(inputs.shape)
@@ -41,7 +41,7 @@ def _dropout(stock: Function) -> Function:
 
 def _categorical(stock: Function) -> Function:
     def categorical(
-        logits: Tensor, num_samples: int, dtype: Any = "int32", seed: Any = None
+        logits: Tensor, num_samples: int, dtype: DTypeLike = "int32", seed: Any = None
     ) -> Tensor:
         if running.device is None:
             return stock(logits, num_samples, dtype, seed)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -23,10 +23,10 @@ _HEADS = {"query": 2, "key": 2, "value": 2, "bias": 1, "mask": 1}
 _UNSUPPORTED = ("query_seq_lengths", "key_value_seq_lengths", "return_residual")
 
 
-def per_device(stock: Callable[..., Any]) -> Callable[..., Any]:
+def per_device(stock: Function) -> Function:
     """Wraps `jax.nn.dot_product_attention`."""
 
-    def attention(*args: Any, **kwargs: Any) -> Any:
+    def attention(*args: Any, **kwargs: Any) -> Tensor:
         trace = tracing.current
         if isinstance(trace, JaxTrace) and kwargs.get("implementation") == "cudnn":
             return _by_parts(stock, trace.batch, inspect.signature(stock).bind(*args, **kwargs))

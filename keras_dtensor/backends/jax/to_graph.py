@@ -26,8 +26,11 @@ _ELEMENTWISE = {
 }
 _KINDS = {name: kind for kind, names in _ELEMENTWISE.items() for name in names.split()}
 
+Params = dict[str, Any]
+# An op's kind, its signature, and perhaps the later fields of `Op`.
+Parts = tuple[Any, ...]
 # Takes an equation's parameters and the shapes of its inputs and outputs.
-Rule = Callable[[dict[str, Any], list[Shape], list[Shape]], tuple[Any, ...]]
+Rule = Callable[[Params, list[Shape], list[Shape]], Parts]
 _RULES: dict[str, Rule] = {}
 
 
@@ -85,36 +88,36 @@ def _rule(names: str) -> Callable[[Rule], Rule]:
 
 
 @_rule("broadcast_in_dim")
-def _broadcast(params: Any, inputs: list[Shape], outputs: list[Shape]) -> Any:
+def _broadcast(params: Params, inputs: list[Shape], outputs: list[Shape]) -> Parts:
     return Kind.VIEW, ([params["broadcast_dimensions"]], [range(len(outputs[0]))])
 
 
 @_rule("transpose")
-def _transpose(params: Any, inputs: list[Shape], outputs: list[Shape]) -> Any:
+def _transpose(params: Params, inputs: list[Shape], outputs: list[Shape]) -> Parts:
     return Kind.VIEW, ([range(len(inputs[0]))], [params["permutation"]])
 
 
 @_rule("reshape squeeze")
-def _reshape(params: Any, inputs: list[Shape], outputs: list[Shape]) -> Any:
+def _reshape(params: Params, inputs: list[Shape], outputs: list[Shape]) -> Parts:
     return Kind.MAP, graphs.reshaped(inputs[0], outputs[0])
 
 
 @_rule("slice dynamic_slice dynamic_update_slice pad concatenate split stack unstack tile")
 @_rule("bitcast_convert_type")
-def _rearrange(params: Any, inputs: list[Shape], outputs: list[Shape]) -> Any:
+def _rearrange(params: Params, inputs: list[Shape], outputs: list[Shape]) -> Parts:
     return Kind.MAP, graphs.by_size(inputs, outputs)
 
 
 @_rule("reduce_window reduce_window_max reduce_window_min reduce_window_sum top_k")
 @_rule("select_and_scatter_add")
-def _window(params: Any, inputs: list[Shape], outputs: list[Shape]) -> Any:
+def _window(params: Params, inputs: list[Shape], outputs: list[Shape]) -> Parts:
     windows = params.get("window_dimensions", ())
     whole = [d for d, size in enumerate(windows) if size > 1]
     return Kind.REDUCE, _without(graphs.by_size(inputs, outputs), whole)
 
 
 @_rule("rev cumsum cumprod cummax cummin cumlogsumexp sort")
-def _along(params: Any, inputs: list[Shape], outputs: list[Shape]) -> Any:
+def _along(params: Params, inputs: list[Shape], outputs: list[Shape]) -> Parts:
     whole = params.get("dimensions", [params.get("axis", params.get("dimension"))])
     kind = Kind.MAP if "dimensions" in params else Kind.REDUCE
     return kind, _without(graphs.by_size(inputs, outputs), whole)
@@ -125,13 +128,13 @@ def _without(signature: Signature, whole: Sequence[int]) -> Any:
 
 
 @_rule("reduce_sum reduce_max reduce_min reduce_prod reduce_and reduce_or argmax argmin")
-def _reduce(params: Any, inputs: list[Shape], outputs: list[Shape]) -> Any:
+def _reduce(params: Params, inputs: list[Shape], outputs: list[Shape]) -> Parts:
     every = range(len(inputs[0]))
     return Kind.REDUCE, ([every], [[d for d in every if d not in params["axes"]]])
 
 
 @_rule("dot_general")
-def _dot(params: Any, inputs: list[Shape], outputs: list[Shape]) -> Any:
+def _dot(params: Params, inputs: list[Shape], outputs: list[Shape]) -> Parts:
     summed, shared = params["dimension_numbers"]
     reads, free = [], []
     for side, shape in enumerate(inputs):
@@ -144,7 +147,7 @@ def _dot(params: Any, inputs: list[Shape], outputs: list[Shape]) -> Any:
 
 
 @_rule("dot_product_attention_fwd_wrapper dot_product_attention_bwd_wrapper")
-def _fused_attention(params: Any, inputs: list[Shape], outputs: list[Shape]) -> Any:
+def _fused_attention(params: Params, inputs: list[Shape], outputs: list[Shape]) -> Parts:
     """cuDNN's. The fourth operand and result are the bias and its gradient."""
 
     def labels(shapes: list[Shape]) -> list[list[Any]]:
@@ -160,7 +163,7 @@ def _fused_attention(params: Any, inputs: list[Shape], outputs: list[Shape]) -> 
 
 
 @_rule("conv_general_dilated")
-def _convolution(params: Any, inputs: list[Shape], outputs: list[Shape]) -> Any:
+def _convolution(params: Params, inputs: list[Shape], outputs: list[Shape]) -> Parts:
     specs = params["dimension_numbers"]
     is_kernel_gradient = specs.lhs_spec[1] == 0
     names: Any = ("bi", "oi", "bo")
@@ -194,7 +197,7 @@ def _indexed(
 
 
 @_rule("gather")
-def _gather(params: Any, inputs: list[Shape], outputs: list[Shape]) -> Any:
+def _gather(params: Params, inputs: list[Shape], outputs: list[Shape]) -> Parts:
     given = params["dimension_numbers"]
     paired = given.operand_batching_dims, given.start_indices_batching_dims
     *reads, rows = _indexed(
@@ -204,7 +207,7 @@ def _gather(params: Any, inputs: list[Shape], outputs: list[Shape]) -> Any:
 
 
 @_rule("scatter scatter-add scatter-mul scatter-min scatter-max scatter-sub")
-def _scatter(params: Any, inputs: list[Shape], outputs: list[Shape]) -> Any:
+def _scatter(params: Params, inputs: list[Shape], outputs: list[Shape]) -> Parts:
     given = params["dimension_numbers"]
     paired = given.operand_batching_dims, given.scatter_indices_batching_dims
     table, indices, rows = inputs

@@ -7,8 +7,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import keras
 
 from ...sharding import Axes, EngineError
+from ..aliases import Tensor, Tree
 from ..effects import NESTED, Effects
 from ..passes.graph import Note
 from ..protocols import Batch, PureStep, StepFunction, tracing
@@ -22,46 +24,48 @@ _NEEDS_VALUES = ("Slice entries must be static", "_error_repr")
 
 
 class JaxTrace:
-    def __init__(self, batch: Batch, values: dict[Cell, Any]) -> None:
+    def __init__(self, batch: Batch, values: dict[Cell, Tensor]) -> None:
         self._mesh, self._in_stages = batch.mesh, batch.anchored is not None
         self.batch, self.values = batch, values
         self.made_variables = False
         self.effects = Effects()
 
-    def read(self, cell: Cell, trainable: bool) -> Any:
+    def read(self, cell: Cell, trainable: bool) -> Tensor:
         if cell not in self.values:
             # A stand-in; the step is traced again with this cell among its inputs.
             self.values[cell] = jax.lax.full(cell.shape, 0, cell.dtype)
         return self.values[cell]
 
-    def write(self, cell: Cell, value: Any) -> None:
+    def write(self, cell: Cell, value: Tensor) -> None:
         self.values[cell] = jnp.asarray(value, cell.dtype)
 
     def can_add_checks(self) -> bool:
         return True
 
-    def take_rows(self, cell: Cell, ids: Any) -> Any:
+    def take_rows(self, cell: Cell, ids: Tensor) -> Tensor:
         self.effects.require_current(cell)
         matrix = self.read(cell, trainable=False)
         if cell.layout.parts[0] > 1 and manual.is_possible(self.batch):
             return rows.take(matrix, cell.layout, ids)
         return jnp.take(matrix, ids, axis=0, mode="clip")
 
-    def constrain(self, tensor: Any, axes: Axes) -> Any:
+    def constrain(self, tensor: Tensor, axes: Axes) -> Tensor:
         if isinstance(tensor, jax.Array) and self._in_stages:
             return constraints.constraint.bind(tensor, axes=axes)
         if not isinstance(tensor, jax.Array) or self._mesh.size == 1:  # it may be sparse
             return tensor
         return jax.lax.with_sharding_constraint(tensor, sharding(self._mesh, axes))
 
-    def mark(self, tensor: Any, name: str) -> Any:
+    def mark(self, tensor: Tensor, name: str) -> Tensor:
         return marks.mark.bind(tensor, note=Note(name)) if isinstance(tensor, jax.Array) else tensor
 
-    def layer_called(self, layer: Any, inputs: Any, outputs: Any) -> Any:
+    def layer_called(self, layer: keras.Layer, inputs: Tree, outputs: Tree) -> Tree:
         return outputs
 
 
-def tap(anchor: Any, tensors: Sequence[Any], receive: Callable[[list[Any]], Any]) -> list[Any]:
+def tap(
+    anchor: Tensor, tensors: Sequence[Tensor], receive: Callable[[list[Tensor]], Tensor]
+) -> list[Tensor]:
     tapped = jax.custom_vjp(lambda _, tensors: tensors)
     tapped.defvjp(
         lambda _, tensors: (tensors, None), lambda _, gradients: (receive(gradients), None)
@@ -96,7 +100,9 @@ def trace(function: StepFunction, batch: Batch, expected: Sequence[Cell]) -> Pur
     consumed.update(id(jaxpr.outvars[i]) for i in written)
     read = sorted({i for i in range(len(cells)) if id(jaxpr.invars[i]) in consumed} - set(written))
 
-    def apply(state: Sequence[Any], inputs: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    def apply(
+        state: Sequence[Tensor], inputs: Sequence[Tensor]
+    ) -> tuple[list[Tensor], list[Tensor]]:
         given = dict(zip(written + read, state, strict=True))
         values = [
             given[i] if i in given else jax.lax.full(cell.shape, 0, cell.dtype)
@@ -117,11 +123,11 @@ def trace(function: StepFunction, batch: Batch, expected: Sequence[Cell]) -> Pur
 def _record(
     function: StepFunction, batch: Batch, cells: list[Cell]
 ) -> tuple[Any, list[Cell], Effects]:
-    values: dict[Cell, Any] = {}
+    values: dict[Cell, Tensor] = {}
     recorder = JaxTrace(batch, values)
     effects = recorder.effects
 
-    def pure(state: list[Any], inputs: list[Any]) -> Any:
+    def pure(state: list[Tensor], inputs: list[Tensor]) -> Tree:
         values.update(zip(cells, state, strict=True))
         tracing.current = recorder
         try:
@@ -149,7 +155,7 @@ def _record(
     return graph, list(values), effects
 
 
-def step(model: Any, kind: str, data: Any) -> Any:
+def step(model: keras.Model, kind: str, data: Tree) -> Tree:
     """Call one of Keras's stateless JAX steps on the variables, and assign what it returns."""
     groups = [model.trainable_variables, model.non_trainable_variables]
     if kind == "train":

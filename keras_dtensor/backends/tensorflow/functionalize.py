@@ -12,13 +12,14 @@ import inspect
 import itertools
 import json
 import warnings
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from ...sharding import Axes, EngineError
+from ..aliases import Function, Tensor
 from ..passes import remat
 from . import _compat, arrays, graphs, rules
 from .graphs import Graphs
@@ -33,7 +34,7 @@ flow_names = map("flow{}".format, itertools.count())
 class Handle:
     """A variable's handle; the value is in `Functionalizer.state`."""
 
-    def __init__(self, key: Any) -> None:
+    def __init__(self, key: int) -> None:
         self.key = key
 
 
@@ -42,7 +43,9 @@ class Functionalizer:
 
     engine: str
 
-    def __init__(self, known: Graphs, state: dict[Any, Any], from_host: dict[str, Any]) -> None:
+    def __init__(
+        self, known: Graphs, state: dict[Hashable, Tensor], from_host: dict[str, Tensor]
+    ) -> None:
         self.state = {**state, FAULT: tf.constant(0)}
         # Fault code n stands for `faults[n - 1]`.
         self.faults: list[str] = []
@@ -62,11 +65,13 @@ class Functionalizer:
         """As `remat.run` asks, with the gradient first."""
         raise NotImplementedError
 
-    def carried(self, tensors: Sequence[Any], like: Sequence[Any] | None = None) -> list[Any]:
+    def carried(
+        self, tensors: Sequence[Tensor], like: Sequence[Tensor] | None = None
+    ) -> list[Tensor]:
         """Tensors as they enter or leave a loop or a branch, laid out as `like` are."""
         return list(tensors)
 
-    def copy(self, op: tf.Operation, inputs: Sequence[Any]) -> list[Any]:
+    def copy(self, op: tf.Operation, inputs: Sequence[Tensor]) -> list[Tensor]:
         results = _compat.copy_op(op, inputs)
         for old, new in zip(op.outputs, results, strict=True):
             new.set_shape(old.shape)
@@ -82,7 +87,7 @@ class Functionalizer:
             failed = tf.where(holds, 0, len(self.faults))
             self.state[FAULT] = tf.where(self.state[FAULT] > 0, self.state[FAULT], failed)
 
-    def keep_if_faulty(self, old: list[Any], new: list[Any]) -> list[Any]:
+    def keep_if_faulty(self, old: list[Tensor], new: list[Tensor]) -> list[Tensor]:
         faulty = self.state[FAULT] > 0
         return [tf.where(faulty, *pair) for pair in zip(old, new, strict=True)]
 
@@ -93,7 +98,9 @@ class Functionalizer:
     def refuse(self, op: tf.Operation, reason: str) -> EngineError:
         return EngineError(f"the {self.engine} engine can't run {op.type} ({op.name}): {reason}")
 
-    def run(self, graph: Any, inputs: Sequence[Any], wanted: Sequence[bool] | None = None) -> Any:
+    def run(
+        self, graph: tf.Graph, inputs: Sequence[Tensor], wanted: Sequence[bool] | None = None
+    ) -> list[Tensor]:
         """The graph's outputs, or None for those not `wanted`."""
         wanted = wanted or [True] * len(graph.outputs)
         outputs = [tensor for tensor, want in zip(graph.outputs, wanted, strict=True) if want]
@@ -105,10 +112,12 @@ class Functionalizer:
             values[t.name] if want else None for t, want in zip(graph.outputs, wanted, strict=True)
         ]
 
-    def run_ops(self, ops: Sequence[tf.Operation], values: dict[Any, Any], used: set[Any]) -> None:
+    def run_ops(
+        self, ops: Sequence[tf.Operation], values: dict[Hashable, Tensor], used: set[Any]
+    ) -> None:
         """Add the ops' results to `values`, by name. Only those `used` need be made."""
 
-        def apply(op: tf.Operation, given: list[Any]) -> Sequence[Any]:
+        def apply(op: tf.Operation, given: list[Tensor]) -> Sequence[Tensor]:
             return self._apply(op, given, [tensor.name in used for tensor in op.outputs])
 
         if self.recomputes(ops):
@@ -119,7 +128,7 @@ class Functionalizer:
                 results = apply(op, [values[tensor.name] for tensor in graphs.arguments(op)])
                 values.update(zip((tensor.name for tensor in op.outputs), results, strict=True))
 
-    def _behind_barrier(self, values: list[Any]) -> list[Any]:
+    def _behind_barrier(self, values: list[Tensor]) -> list[Tensor]:
         """Constants and integers stay as they are, since shapes and axes must be known."""
         positions = [
             position
@@ -131,7 +140,9 @@ class Functionalizer:
         hidden = dict(zip(positions, self.barrier([values[p] for p in positions]), strict=True))
         return [hidden.get(position, value) for position, value in enumerate(values)]
 
-    def _apply(self, op: tf.Operation, inputs: list[Any], wanted: list[bool]) -> Sequence[Any]:
+    def _apply(
+        self, op: tf.Operation, inputs: list[Tensor], wanted: list[bool]
+    ) -> Sequence[Tensor]:
         if op.type in graphs.PASS_THROUGH:
             return inputs
         if op.type in graphs.CALLS:
@@ -167,7 +178,7 @@ class Functionalizer:
             )
         return self.copy(op, inputs)
 
-    def _marked(self, op: tf.Operation, inputs: list[Any]) -> Any:
+    def _marked(self, op: tf.Operation, inputs: list[Tensor]) -> Tensor:
         if graphs.is_host_mark(op):
             if op.outputs[0].name not in self._from_host:
                 raise self.refuse(op, "a lookup or string layer is called inside a loop or branch.")
@@ -181,13 +192,15 @@ class Functionalizer:
             inputs[0], tuple(tuple(a) if isinstance(a, list) else a for a in axes)
         )
 
-    def _changed(self, inner: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:
+    def _changed(self, inner: Sequence[tf.Graph], inputs: Sequence[Tensor]) -> list[Hashable]:
         """The keys of the state that these graphs may change."""
         positions = sorted({i for graph in inner for i in self._graphs.assigned(graph)})
         keys = [inputs[position].key for position in positions]
         return list(dict.fromkeys([*keys, *(key for key in (FAULT, STREAM) if key in self.state)]))
 
-    def _branch(self, op: tf.Operation, inputs: list[Any], wanted: list[bool]) -> Sequence[Any]:
+    def _branch(
+        self, op: tf.Operation, inputs: list[Tensor], wanted: list[bool]
+    ) -> Sequence[Tensor]:
         selector, *inputs = inputs
         branches = self._graphs.called(op)
         if op.type.endswith("If"):
@@ -204,14 +217,14 @@ class Functionalizer:
         keys, before = self._changed(branches, inputs), dict(self.state)
         like = self.carried([before[key] for key in keys])
 
-        def run(branch: Any) -> list[Any]:
+        def run(branch: tf.Graph) -> list[Tensor]:
             self.state = dict(before)
             outputs = [lift(x) for x in self.run(branch, inputs, wanted) if x is not None]
             results = [*(self.state[key] for key in keys), *outputs]
             like.extend(self.carried(results[len(like) :]))  # the first branch sets the layouts
             return self.carried(results, like)
 
-        def choose(index: int) -> list[Any]:
+        def choose(index: int) -> list[Tensor]:
             if index == len(branches) - 1:
                 return run(branches[index])
             taken = tf.logical_not(selector) if selector.dtype == tf.bool else selector == index
@@ -226,33 +239,38 @@ class Functionalizer:
         return [next(supply) if want else None for want in wanted]
 
     def _either(
-        self, op: tf.Operation, inputs: Sequence[Any], taken: Any, this: Any, other: Any
-    ) -> list[Any]:
+        self,
+        op: tf.Operation,
+        inputs: Sequence[Tensor],
+        taken: Tensor,
+        this: Function,
+        other: Function,
+    ) -> list[Tensor]:
         return tf.cond(taken, this, other, name=next(flow_names))
 
-    def _loop(self, op: tf.Operation, inputs: list[Any]) -> Sequence[Any]:
+    def _loop(self, op: tf.Operation, inputs: list[Tensor]) -> Sequence[Tensor]:
         test, body = self._graphs.called(op)
         keys, before = self._changed([test, body], inputs), dict(self.state)
         # What the body only passes on stays outside, where it may be a constant or a handle.
         moving = [i for i in range(len(inputs)) if _source(body.outputs[i]) is not body.inputs[i]]
         wanted = [i in moving for i in range(len(inputs))]
 
-        def carry_of(values: Sequence[Any]) -> list[Any]:
+        def carry_of(values: Sequence[Tensor]) -> list[Tensor]:
             return [*(self.state[key] for key in keys), *(lift(values[i]) for i in moving)]
 
         start = self.carried(carry_of(inputs))
         shapes = [x.shape for x in start[: len(keys)]] + [op.outputs[i].shape for i in moving]
 
-        def enter(carry: Sequence[Any]) -> list[Any]:
+        def enter(carry: Sequence[Tensor]) -> list[Tensor]:
             carry = self.carried(carry, start)
             self.state = before | dict(zip(keys, carry, strict=False))
             current = dict(zip(moving, carry[len(keys) :], strict=True))
             return [current.get(i, value) for i, value in enumerate(inputs)]
 
-        def goes_on(*carry: Any) -> Any:
+        def goes_on(*carry: Tensor) -> Tensor:
             return self.carried([lift(self.run(test, enter(carry))[0])])[0]
 
-        def step(*carry: Any) -> list[Any]:
+        def step(*carry: Tensor) -> list[Tensor]:
             values = self.run(body, enter(carry), wanted)
             # TensorFlow's compiler fails on a constant that passes unchanged through two loops.
             self.state[FAULT] = tf.maximum(self.state[FAULT], 0)
@@ -278,12 +296,12 @@ def _source(tensor: tf.Tensor) -> tf.Tensor:
     return tensor
 
 
-def lift(value: Any) -> Any:
+def lift(value: Tensor) -> Tensor:
     """A folded constant as an op of the current graph, which would otherwise take it as input."""
     return tf.constant(value.numpy(), value.dtype) if hasattr(value, "numpy") else value
 
 
-def _fold(op: tf.Operation, inputs: Sequence[Any]) -> list[Any] | None:
+def _fold(op: tf.Operation, inputs: Sequence[Tensor]) -> list[Tensor] | None:
     """Compute small results of constants now: both engines need shapes and axes to be known."""
     raw = getattr(tf.raw_ops, op.type, None)
     if raw is None or op.type.startswith(("Xla", "Stateless", "Fake", "Relayout")):
@@ -310,5 +328,5 @@ def _fold(op: tf.Operation, inputs: Sequence[Any]) -> list[Any] | None:
 
 
 @functools.cache
-def _parameters(raw: Any) -> list[str]:
+def _parameters(raw: Function) -> list[str]:
     return list(inspect.signature(raw).parameters)

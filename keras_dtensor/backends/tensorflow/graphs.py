@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import zlib
 from collections.abc import Container, Iterator, Sequence
-from typing import Any
 
 import tensorflow as tf
 
@@ -48,9 +47,9 @@ class Graphs:
     """Remembers the answers for one step's graph and the functions under it."""
 
     def __init__(self) -> None:
-        self._functions: dict[str, Any] = {}
+        self._functions: dict[str, tf.Graph] = {}
 
-    def called(self, op: tf.Operation) -> list[Any]:
+    def called(self, op: tf.Operation) -> list[tf.Graph]:
         """A call's function, a condition's branches in index order, or a loop's test and body."""
         found = []
         for attribute in _FUNCTIONS.get(op.type.removeprefix("Stateless"), ()):
@@ -61,7 +60,7 @@ class Graphs:
                 found.append(self._functions[function.name])
         return found
 
-    def all_ops(self, graph: Any) -> Iterator[tf.Operation]:
+    def all_ops(self, graph: tf.Graph) -> Iterator[tf.Operation]:
         for op in graph.get_operations():
             yield op
             for inner in self.called(op):
@@ -73,7 +72,9 @@ class Graphs:
             return any(self.has_effect(o) for graph in inner for o in graph.get_operations())
         return _compat.is_stateful(op) and op.type not in _READS and not is_random(op)
 
-    def needed(self, graph: Any, outputs: Sequence[tf.Tensor]) -> tuple[list[Any], set[str]]:
+    def needed(
+        self, graph: tf.Graph, outputs: Sequence[tf.Tensor]
+    ) -> tuple[list[tf.Operation], set[str]]:
         """The ops to run, in program order, and the names of the tensors that they use."""
         everything = graph.get_operations()
         used = {tensor.name for tensor in outputs}
@@ -99,7 +100,7 @@ class Graphs:
                 add(op)
         return list(ordered), used
 
-    def assigned(self, graph: Any) -> set[int]:
+    def assigned(self, graph: tf.Graph) -> set[int]:
         """The positions among the graph's inputs of the variables that it may assign."""
         origin = {tensor.name: position for position, tensor in enumerate(graph.inputs)}
         found = set()
@@ -128,7 +129,7 @@ def describe(op: tf.Operation) -> str:
     return f"{op.type}{[tensor.shape for tensor in op.outputs]}{zlib.crc32(value)}"
 
 
-def is_sparse_guard(op: tf.Operation, branches: Sequence[Any]) -> bool:
+def is_sparse_guard(op: tf.Operation, branches: Sequence[tf.Graph]) -> bool:
     """Whether this is Keras's test for 0/0 when it divides a gradient's rows by a whole array.
 
     The branch that would spread the NaNs has shapes that depend on the data.

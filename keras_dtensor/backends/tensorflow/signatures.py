@@ -7,10 +7,10 @@ constants, such as axes, or are taken whole. An op without a signature runs repl
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import tensorflow as tf
 
+from ..aliases import Function
 from ..passes.graph import Labels, Signature, reshaped
 
 ELEMENTWISE = frozenset(
@@ -38,8 +38,8 @@ def signature(op: tf.Operation) -> Signature | None:
     return _SIGNATURES[op.type](op) if op.type in _SIGNATURES else None
 
 
-def _for(kinds: str) -> Callable[[Any], Any]:
-    def register(function: Any) -> Any:
+def _for(kinds: str) -> Callable[[Function], Function]:
+    def register(function: Function) -> Function:
         _SIGNATURES.update(dict.fromkeys(kinds.split(), function))
         return function
 

@@ -13,6 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from ...sharding import Axes, EngineError
+from ..aliases import Function, Tensor, Tree
 from ..effects import NESTED, Bypassed, Effects
 from ..passes.graph import Note
 from ..protocols import Batch, Spec, StepFunction, tracing
@@ -44,7 +45,7 @@ class GraphTrace:
         self.effects = Effects()
         self.stand_ins: dict[Cell, tf.Variable] = {}
         self.on_host: list[tf.Tensor] = []
-        self._graph: Any = None
+        self._graph: tf.Graph | None = None
 
     def read(self, cell: Cell, trainable: bool) -> tf.Variable:
         if cell not in self.stand_ins:
@@ -54,14 +55,14 @@ class GraphTrace:
             self.stand_ins[cell] = identity.give(empty)
         return self.stand_ins[cell]
 
-    def write(self, cell: Cell, value: Any) -> None:
+    def write(self, cell: Cell, value: Tensor) -> None:
         variable = self.read(cell, trainable=False)
         variable.assign(tf.cast(value, variable.dtype))
 
     def can_add_checks(self) -> bool:
         return tf.compat.v1.get_default_graph() is self._graph
 
-    def take_rows(self, cell: Cell, ids: Any) -> Any:
+    def take_rows(self, cell: Cell, ids: Tensor) -> Tensor:
         self.effects.require_current(cell)
         if not self.can_add_checks():
             raise EngineError(NESTED)
@@ -73,14 +74,14 @@ class GraphTrace:
         )
         return tf.stop_gradient(tf.reshape(rows, [shards * ids.shape[0], *rows.shape[2:]]))
 
-    def constrain(self, tensor: Any, axes: Axes) -> Any:
+    def constrain(self, tensor: Tensor, axes: Axes) -> Tensor:
         return self._marked(tensor, json.dumps(axes), json.dumps(axes))
 
-    def mark(self, tensor: Any, name: str) -> Any:
+    def mark(self, tensor: Tensor, name: str) -> Tensor:
         texts = (json.dumps(Note(name, backward)._asdict()) for backward in (False, True))
         return self._marked(tensor, *texts)
 
-    def _marked(self, tensor: Any, text: str, on_gradient: str) -> Any:
+    def _marked(self, tensor: Tensor, text: str, on_gradient: str) -> Tensor:
         if not isinstance(tensor, tf.Tensor):  # sparse, ragged, or the rows of a gradient
             return tensor
         if tensor.op.type in ("Sigmoid", "Softmax"):  # Keras's losses look for these ops
@@ -90,8 +91,8 @@ class GraphTrace:
             return result
 
         @tf.custom_gradient
-        def constrained(value: tf.Tensor) -> Any:
-            def backward(gradient: Any) -> Any:
+        def constrained(value: tf.Tensor) -> tuple[Tree, Function]:
+            def backward(gradient: Tensor) -> Tensor:
                 is_dense = isinstance(gradient, tf.Tensor)
                 return _compat.mark(gradient, on_gradient) if is_dense else gradient
 
@@ -101,13 +102,13 @@ class GraphTrace:
         _compat.keep_logits(tensor, result)
         return result
 
-    def layer_called(self, layer: Any, inputs: Any, outputs: Any) -> Any:
+    def layer_called(self, layer: keras.Layer, inputs: Tree, outputs: Tree) -> Tree:
         """Mark the numbers that come out of string processing and lookup tables."""
         takes_text = any(getattr(x, "dtype", None) is tf.string for x in keras.tree.flatten(inputs))
         if not isinstance(layer, _LOOKUPS) and (not takes_text or layer.weights):
             return outputs
 
-        def mark(tensor: Any) -> Any:
+        def mark(tensor: Tensor) -> Tensor:
             if not isinstance(tensor, tf.Tensor) or tensor.dtype == tf.string:
                 return tensor
             if self._needs_devices(tensor):
@@ -130,7 +131,7 @@ class GraphTrace:
                 waiting += [given.op for given in op.inputs]
         return False
 
-    def run(self, function: StepFunction, inputs: Sequence[tf.Tensor]) -> list[Any]:
+    def run(self, function: StepFunction, inputs: Sequence[tf.Tensor]) -> list[Tensor]:
         """The patches, any bad values, and then the function's outputs."""
         self.on_host.clear()
         self.effects, self._graph = Effects(), tf.compat.v1.get_default_graph()
@@ -143,7 +144,7 @@ class GraphTrace:
         return [*self.effects.patch_tensors(), *bad_values, *outputs]
 
 
-def bypass_guard(sources: str, stock: Callable[..., Any]) -> Callable[..., Any]:
+def bypass_guard(sources: str, stock: Function) -> Function:
     """Wraps a function that takes gradients, to end a trace that wants a bypassed tensor's."""
 
     def guarded(*args: Any, **kwargs: Any) -> Any:
@@ -156,10 +157,12 @@ def bypass_guard(sources: str, stock: Callable[..., Any]) -> Callable[..., Any]:
     return guarded
 
 
-def tap(anchor: Any, tensors: Sequence[Any], receive: Callable[[list[Any]], Any]) -> list[Any]:
+def tap(
+    anchor: Tensor, tensors: Sequence[Tensor], receive: Callable[[list[Tensor]], Tensor]
+) -> list[Tensor]:
     @tf.custom_gradient
-    def tapped(_: tf.Tensor, *values: tf.Tensor) -> Any:
-        def backward(*gradients: Any) -> list[Any]:
+    def tapped(_: tf.Tensor, *values: tf.Tensor) -> tuple[Tree, Function]:
+        def backward(*gradients: Tensor) -> list[Tensor]:
             dense = [
                 tf.zeros_like(value) if gradient is None else tf.convert_to_tensor(gradient)
                 for gradient, value in zip(gradients, values, strict=True)
@@ -175,8 +178,8 @@ def tap(anchor: Any, tensors: Sequence[Any], receive: Callable[[list[Any]], Any]
 class Traced:
     """A step's graph. `captured` has a cell, a `tf.Variable` or a tensor for each capture."""
 
-    graph: Any
-    captured: list[Any]
+    graph: tf.Graph
+    captured: list[Cell | tf.Variable | tf.Tensor]
     on_host: list[tf.Tensor]
     effects: Effects
 
@@ -203,7 +206,7 @@ def trace(function: StepFunction, batch: Batch, again: bool = False) -> Traced:
     return Traced(concrete.graph, captured, on_host, recorder.effects)
 
 
-def host_function(function: StepFunction, batch: Batch, wanted: Sequence[int]) -> Any:
+def host_function(function: StepFunction, batch: Batch, wanted: Sequence[int]) -> Function:
     """A function from a batch's arrays to those of the step's `on_host` tensors in `wanted`."""
     recorder = GraphTrace(batch)
     specs = [tensor_spec(spec) for spec in batch.specs]

@@ -46,9 +46,9 @@ class Propagation:
         self._mesh = mesh
         self._sizes = mesh.shape
         self._replicated = replicated
-        self._specs: dict[Any, Specs] = {}
-        self._constrained: dict[Any, tf.Tensor] = {}
-        self._relayouts: dict[Any, tf.Tensor] = {}
+        self._specs: dict[Hashable, Specs] = {}
+        self._constrained: dict[Hashable, tf.Tensor] = {}
+        self._relayouts: dict[Hashable, tf.Tensor] = {}
         self._done: set[tf.Operation] = set()
         self.sums: list[Sum] = []
 

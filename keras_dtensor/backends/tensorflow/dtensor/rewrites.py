@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from ....sharding import Axes
+from ...aliases import Function, Tensor
 from .. import _compat
 from ..functionalize import Functionalizer, flow_names
 from ..rules import FAULT
@@ -18,7 +19,7 @@ from . import slices
 from .layouts import Propagation
 
 _DYNAMIC = "its shape depends on the data. Multiply by a mask instead of selecting with one."
-_REWRITES: dict[str, Callable[..., Any]] = {}
+_REWRITES: dict[str, Function] = {}
 
 
 class DTensorFunctionalizer(Functionalizer):
@@ -37,13 +38,15 @@ class DTensorFunctionalizer(Functionalizer):
         late = tf.reduce_max(gradient, list(range(gradient.shape.rank))) > 0
         return [gradient, *(tf.where(_with_rank(late, x.shape.rank), x, x) for x in others)]
 
-    def carried(self, tensors: Sequence[Any], like: Sequence[Any] | None = None) -> list[Any]:
+    def carried(
+        self, tensors: Sequence[Tensor], like: Sequence[Tensor] | None = None
+    ) -> list[Tensor]:
         settled = self._layouts.settle(tensors)
         models = settled if like is None else like
         pairs = zip(settled, models, strict=True)
         return [self._layouts.relayout(x, self._layouts.specs(model)) for x, model in pairs]
 
-    def keep_if_faulty(self, old: list[Any], new: list[Any]) -> list[Any]:
+    def keep_if_faulty(self, old: list[Tensor], new: list[Tensor]) -> list[Tensor]:
         # One branch passes the buffers on, where a selection would copy each.
         faulty, *old = self.carried([self.state[FAULT] > 0, *old])
         new = self.carried(new, old)
@@ -52,7 +55,7 @@ class DTensorFunctionalizer(Functionalizer):
         )
         return self.carried(kept, old)
 
-    def copy(self, op: tf.Operation, inputs: Sequence[Any]) -> list[Any]:
+    def copy(self, op: tf.Operation, inputs: Sequence[Tensor]) -> list[Tensor]:
         if op.type == "SelectV2":
             # DTensor crashes on a selection whose operands differ in rank.
             rank = max(x.shape.rank for x in inputs)
@@ -92,8 +95,8 @@ class DTensorFunctionalizer(Functionalizer):
         return x
 
 
-def _rewrite(kinds: str) -> Callable[[Any], Any]:
-    def register(function: Any) -> Any:
+def _rewrite(kinds: str) -> Callable[[Function], Function]:
+    def register(function: Function) -> Function:
         _REWRITES.update(dict.fromkeys(kinds.split(), function))
         return function
 
@@ -118,7 +121,7 @@ def _pieces(x: tf.Tensor, axis: int, sizes: Sequence[int]) -> list[tf.Tensor]:
 
 
 @_rewrite("Reshape BroadcastTo Fill")
-def _shaped(op: tf.Operation, *inputs: Any) -> Any:
+def _shaped(op: tf.Operation, *inputs: Tensor) -> Tensor:
     """DTensor rewrites the shape as an int32 constant, whatever it was."""
     x, shape = inputs[::-1] if op.type == "Fill" else inputs
     sizes = tf.get_static_value(shape)
@@ -133,12 +136,12 @@ def _shaped(op: tf.Operation, *inputs: Any) -> Any:
 
 
 @_rewrite("Sum")
-def _sum(op: tf.Operation, x: Any, axes: Any) -> Any:
+def _sum(op: tf.Operation, x: Tensor, axes: Tensor) -> Tensor:
     return None if axes.shape.num_elements() else x
 
 
 @_rewrite("ScatterNd")
-def _scatter(op: tf.Operation, indices: Any, updates: Any, shape: Any) -> Any:
+def _scatter(op: tf.Operation, indices: Tensor, updates: Tensor, shape: Tensor) -> Tensor:
     """As in `_shaped`, and the indices must have the shape's dtype."""
     sizes = tf.get_static_value(shape)
     if sizes is None:
@@ -147,51 +150,51 @@ def _scatter(op: tf.Operation, indices: Any, updates: Any, shape: Any) -> Any:
 
 
 @_rewrite("FakeParam")
-def _unused(op: tf.Operation) -> Any:
+def _unused(op: tf.Operation) -> Tensor:
     """What one branch gives in place of the other's intermediate value."""
     (result,) = op.outputs
     return tf.zeros(result.shape, result.dtype) if result.shape.is_fully_defined() else None
 
 
 @_rewrite("BiasAdd")
-def _bias_add(op: tf.Operation, x: Any, bias: Any) -> Any:
+def _bias_add(op: tf.Operation, x: Tensor, bias: Tensor) -> Tensor:
     return x + bias if op.get_attr("data_format") == b"NHWC" else None
 
 
 @_rewrite("BiasAddGrad")
-def _bias_add_grad(op: tf.Operation, x: Any) -> Any:
+def _bias_add_grad(op: tf.Operation, x: Tensor) -> Tensor:
     last = op.get_attr("data_format") == b"NHWC"
     return tf.reduce_sum(x, list(range(x.shape.rank - 1))) if last else None
 
 
 @_rewrite("Select")
-def _select(op: tf.Operation, holds: Any, x: Any, y: Any) -> Any:
+def _select(op: tf.Operation, holds: Tensor, x: Tensor, y: Tensor) -> Tensor:
     ones = [1] * (x.shape.rank - holds.shape.rank)
     return tf.where(tf.reshape(holds, [*holds.shape, *ones]) if ones else holds, x, y)
 
 
 @_rewrite("ClipByValue")
-def _clip(op: tf.Operation, x: Any, low: Any, high: Any) -> Any:
+def _clip(op: tf.Operation, x: Tensor, low: Tensor, high: Tensor) -> Tensor:
     return tf.maximum(tf.minimum(x, high), low)
 
 
 @_rewrite("SoftplusGrad")
-def _softplus_grad(op: tf.Operation, gradient: Any, x: Any) -> Any:
+def _softplus_grad(op: tf.Operation, gradient: Tensor, x: Tensor) -> Tensor:
     return gradient * tf.sigmoid(x)
 
 
 @_rewrite("SoftsignGrad")
-def _softsign_grad(op: tf.Operation, gradient: Any, x: Any) -> Any:
+def _softsign_grad(op: tf.Operation, gradient: Tensor, x: Tensor) -> Tensor:
     return gradient / tf.square(1 + tf.abs(x))
 
 
 @_rewrite("L2Loss")
-def _l2_loss(op: tf.Operation, x: Any) -> Any:
+def _l2_loss(op: tf.Operation, x: Tensor) -> Tensor:
     return tf.reduce_sum(tf.square(x), list(range(x.shape.rank))) / 2
 
 
 @_rewrite("Pack")
-def _pack(op: tf.Operation, *parts: Any) -> Any:
+def _pack(op: tf.Operation, *parts: Tensor) -> Tensor:
     axis = op.get_attr("axis")
     return (
         tf.concat([tf.expand_dims(x, axis) for x in parts], axis) if parts[0].shape.rank else None
@@ -199,13 +202,13 @@ def _pack(op: tf.Operation, *parts: Any) -> Any:
 
 
 @_rewrite("Unpack")
-def _unpack(op: tf.Operation, x: Any) -> Any:
+def _unpack(op: tf.Operation, x: Tensor) -> Tensor:
     axis = op.get_attr("axis") % x.shape.rank
     return [tf.squeeze(piece, axis) for piece in _pieces(x, axis, [1] * x.shape[axis])]
 
 
 @_rewrite("Split SplitV")
-def _split(op: tf.Operation, *inputs: Any) -> Any:
+def _split(op: tf.Operation, *inputs: Tensor) -> Tensor:
     x, axis = inputs[::-1] if op.type == "Split" else inputs[::2]
     axis = tf.get_static_value(axis)
     if axis is None or not all(piece.shape.is_fully_defined() for piece in op.outputs):
@@ -214,7 +217,7 @@ def _split(op: tf.Operation, *inputs: Any) -> Any:
 
 
 @_rewrite("Einsum")
-def _einsum(op: tf.Operation, *inputs: Any) -> Any:
+def _einsum(op: tf.Operation, *inputs: Tensor) -> Tensor:
     """Spell out an ellipsis."""
     equation = op.get_attr("equation").decode()
     left = equation.split("->")[0]
@@ -237,7 +240,7 @@ def _einsum(op: tf.Operation, *inputs: Any) -> Any:
 @_rewrite(
     "Conv2DBackpropInput Conv2DBackpropFilter Conv3D Conv3DBackpropInputV2 Conv3DBackpropFilterV2"
 )
-def _grouped(op: tf.Operation, *inputs: Any) -> Any:
+def _grouped(op: tf.Operation, *inputs: Tensor) -> Tensor:
     """One convolution per group: the CPU has these kernels only under XLA."""
     # The shapes of the image, the kernel and, for a gradient, the output. One may be a constant.
     sized = 0 if "Input" in op.type else 1 if "Filter" in op.type else None
