@@ -14,8 +14,8 @@ from .results import UNCHANGED, Check
 from .storage.cell import Cell
 
 NESTED = (
-    "a ShardedEmbedding is called or updated inside a loop, a branch or a recomputed function. "
-    "Call it before, and pass its outputs in."
+    "a ShardedEmbedding is called or updated inside a loop, a branch or a recomputed function, "
+    "or in a mirrored view. Call it before, and pass its outputs in."
 )
 
 

@@ -117,7 +117,7 @@ def _row_numbers(trace: Trace, stack: Stack, requests: Sequence[Request]) -> Ten
     policies = np.array([[r.table.out_of_range for r in columns]])
 
     over = ops.greater_equal(ids, sizes)
-    if (policies == "error").any():
+    if ids.shape[0] and (policies == "error").any():
         bad_values = ops.where(ops.logical_and(over, policies == "error"), ids, -1)
         trace.effects.add_check(ops.max(bad_values, axis=0), list(map(_complaint, columns)))
     ids = ops.where(over, np.where(policies == "clip", sizes - 1, -1), ids)

@@ -52,6 +52,15 @@ def test_batches_come_out_in_order_and_each_mode_does_its_part():
     assert layer.weights[1].local_shards()[0][1].shape == (8, 4)
 
 
+def test_a_table_may_get_no_ids():
+    layer, reference = made()
+    items = integers(30, 12)
+    layer.enqueue([np.zeros(0, "int32"), items], "inference")
+    none, rows = layer.dequeue()
+    assert tuple(none.shape) == (0, 2)
+    assert_close(rows, reference.look_up({"item": items})["item"])
+
+
 def test_a_list_has_a_vector_for_each_table_and_each_device_may_feed_its_part():
     layer, reference = made()
     users, items = integers(9, 8), integers(30, 12)
