@@ -476,10 +476,10 @@ def _target(shape: Shape, mesh: Mesh, axes: Axes, given: Any) -> Target:
 
 
 def _require_step_mesh(mesh: Mesh) -> None:
-    if active.distribution is not None and not native.is_same_mesh(mesh, active.distribution.mesh):
+    if active.value is not None and not native.is_same_mesh(mesh, active.value.mesh):
         raise LayoutError(
             f"a layer asks for a layout on {mesh}, but its step runs on "
-            f"{active.distribution.mesh}. Use that mesh, or kd.layers.Relayout, which takes axes."
+            f"{active.value.mesh}. Use that mesh, or kd.layers.Relayout, which takes axes."
         )
 
 

@@ -47,6 +47,7 @@ CORE = {
     "conformance/test_memory_savers.py::test_an_option_saves_memory[remat": JAX,
     "embedding/test_fit.py::test_tables_combine_with_each_distribution[auto": ALL,
     "fuzz/test_fuzz.py::test_a_few_cases": ALL,
+    "parallel/test_shard_map.py": JAX,
     "planner/test_auto_parallel.py::test_a_wide_model": JAX,
     "scope/test_placement.py::test_a_distribution_splits_weights": ALL,
     "scope/test_views.py::test_fit_differentiates": ALL,

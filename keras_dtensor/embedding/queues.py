@@ -42,7 +42,7 @@ class Entry:
 class Queue:
     def __init__(self, layer: keras.Layer, tables: Tables, size: int) -> None:
         self._layer, self._tables, self._size = layer, tables, size
-        self._born_under = active.distribution
+        self._born_under = active.value
         self._entries: collections.deque[Entry] = collections.deque()
         # Batches that lack some devices' parts: the mode, and the parts by ordinal.
         self._partial: list[tuple[str, dict[int, Data]]] = []
@@ -59,7 +59,7 @@ class Queue:
         if self._layer.built and is_sharded(anchor := self._tables.anchor):
             distribution = getattr(anchor, ORIGIN).distribution
         else:
-            distribution = active.distribution or self._born_under or DataParallel()._as_default()
+            distribution = active.value or self._born_under or DataParallel()._as_default()
         if not self._layer.built:
             with distribution.scope():
                 self._layer.build()

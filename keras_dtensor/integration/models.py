@@ -84,8 +84,8 @@ def function_maker(stock: Function) -> Function:
 def model_constructor(stock: Function) -> Function:
     def __init__(self: keras.Model, *args: Any, **kwargs: Any) -> None:
         stock(self, *args, **kwargs)
-        if active.distribution is not None:
-            attach(self, active.distribution, whole=False)
+        if active.value is not None:
+            attach(self, active.value, whole=False)
 
     return __init__
 

@@ -15,7 +15,7 @@ from .planning import Origin
 
 def decide(variable: keras.Variable, birth: Birth) -> tuple[Layout, Origin] | None:
     """None for a variable that stays an ordinary one."""
-    distribution, (creators, weight, mesh) = active.distribution, birth
+    distribution, (creators, weight, mesh) = active.value, birth
     # A dry run lends cells to weights that no distribution has placed.
     if weight is not None and is_sharded(weight) and hasattr(weight, ORIGIN):
         distribution = getattr(weight, ORIGIN).distribution

@@ -7,7 +7,6 @@ import copy
 import dataclasses
 import functools
 import math
-import threading
 import warnings
 import weakref
 from collections.abc import Iterator, Sequence
@@ -17,6 +16,7 @@ import keras
 
 from .. import _compat, backends
 from ..backends.aliases import DistributionLike
+from ..context import Local
 from ..sharding import Axes, Layout, LayoutError, LayoutMap, Mesh, Placement, Plan, native
 from ..sharding.layout import Shape
 from ..sharding.layout_map import idle_rule_message, is_catch_all
@@ -46,11 +46,8 @@ class Choice(NamedTuple):
     may_pad: bool = False
 
 
-class _Scope(threading.local):
-    distribution: Distribution | None = None
-
-
-active = _Scope()
+# The distribution whose `scope()` is open.
+active: Local[Distribution | None] = Local(None)
 
 
 class Distribution:
@@ -94,11 +91,8 @@ class Distribution:
     def scope(self) -> Iterator[Distribution]:
         """Weights made inside are born sharded, and models made inside keep this distribution."""
         backends.current().owners(self.mesh)
-        outer, active.distribution = active.distribution, self
-        try:
+        with active.set_to(self):
             yield self
-        finally:
-            active.distribution = outer
 
     def _as_default(self, implied: bool = False) -> Self:
         """A copy that is marked as not the user's."""

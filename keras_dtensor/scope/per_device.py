@@ -61,8 +61,8 @@ def call(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Tre
 
 def mesh_for(devices: Devices | None, tree: Tree = ()) -> Mesh:
     """The placement's devices, else the distribution's, else the tensors', else all."""
-    if active.distribution is not None:
-        return scopes.mesh_for(devices, active.distribution)
+    if active.value is not None:
+        return scopes.mesh_for(devices, active.value)
     if devices:
         return locating.site_of(devices)
     found = filter(None, map(locating.mesh_of, keras.tree.flatten(tree)))

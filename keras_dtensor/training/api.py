@@ -80,15 +80,15 @@ def inherited_session(model: keras.Model) -> Session | None:
     found = [] if suspended.value else [*scopes.found_in(model), scopes.current()]
     if any(settings.distributes for settings in found):
         origins = [origin for origin in origins if not origin._is_implied]
-        origins.append(active.distribution or implied.distribution(found))
+        origins.append(active.value or implied.distribution(found))
     return attach(model, origins[0], whole=False) if origins else None
 
 
 def running_session(model: keras.Model) -> Session | None:
     """The session for `fit` and its kin when they get no `distribution=`."""
     session = session_of(model) or inherited_session(model)
-    if session is None and active.distribution is not None:
-        return attach(model, active.distribution, whole=False)
+    if session is None and active.value is not None:
+        return attach(model, active.value, whole=False)
     return session or session_for_tables(model)
 
 
@@ -96,7 +96,7 @@ def session_for_tables(model: keras.Model) -> Session | None:
     """Stock Keras can neither update a table's rows nor check its ids."""
     if suspended.value or not tables.layers_in(model):
         return None
-    return attach(model, active.distribution or DataParallel()._as_default(), whole=False)
+    return attach(model, active.value or DataParallel()._as_default(), whole=False)
 
 
 def settle(model: keras.Model) -> None:
