@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from jax.extend.core import Literal, jaxprs_in_params
@@ -11,6 +11,7 @@ from jax.extend.core import Literal, jaxprs_in_params
 from ...sharding.layout import Shape
 from ..passes import graph as graphs
 from ..passes.graph import Graph, Kind, Op, Signature
+from ..passes.ops import Rules
 from ..storage.cell import Cell
 from .marks import CALLS, mark
 
@@ -29,9 +30,8 @@ _KINDS = {name: kind for kind, names in _ELEMENTWISE.items() for name in names.s
 Params = dict[str, Any]
 # An op's kind, its signature, and perhaps the later fields of `Op`.
 Parts = tuple[Any, ...]
-# Takes an equation's parameters and the shapes of its inputs and outputs.
-Rule = Callable[[Params, list[Shape], list[Shape]], Parts]
-_RULES: dict[str, Rule] = {}
+# Each takes an equation's parameters and the shapes of its inputs and outputs.
+_RULES = Rules()
 
 
 def read(closed: Any, cells: Sequence[Cell]) -> Graph:
@@ -79,44 +79,36 @@ def _inline(graph: Graph, jaxpr: Any, given: Sequence[int]) -> list[int]:
     return list(map(number, jaxpr.outvars))
 
 
-def _rule(names: str) -> Callable[[Rule], Rule]:
-    def register(rule: Rule) -> Rule:
-        _RULES.update(dict.fromkeys(names.split(), rule))
-        return rule
-
-    return register
-
-
-@_rule("broadcast_in_dim")
+@_RULES.add("broadcast_in_dim")
 def _broadcast(params: Params, inputs: list[Shape], outputs: list[Shape]) -> Parts:
     return Kind.VIEW, ([params["broadcast_dimensions"]], [range(len(outputs[0]))])
 
 
-@_rule("transpose")
+@_RULES.add("transpose")
 def _transpose(params: Params, inputs: list[Shape], outputs: list[Shape]) -> Parts:
     return Kind.VIEW, ([range(len(inputs[0]))], [params["permutation"]])
 
 
-@_rule("reshape squeeze")
+@_RULES.add("reshape squeeze")
 def _reshape(params: Params, inputs: list[Shape], outputs: list[Shape]) -> Parts:
     return Kind.MAP, graphs.reshaped(inputs[0], outputs[0])
 
 
-@_rule("slice dynamic_slice dynamic_update_slice pad concatenate split stack unstack tile")
-@_rule("bitcast_convert_type")
+@_RULES.add("slice dynamic_slice dynamic_update_slice pad concatenate split stack unstack tile")
+@_RULES.add("bitcast_convert_type")
 def _rearrange(params: Params, inputs: list[Shape], outputs: list[Shape]) -> Parts:
     return Kind.MAP, graphs.by_size(inputs, outputs)
 
 
-@_rule("reduce_window reduce_window_max reduce_window_min reduce_window_sum top_k")
-@_rule("select_and_scatter_add")
+@_RULES.add("reduce_window reduce_window_max reduce_window_min reduce_window_sum top_k")
+@_RULES.add("select_and_scatter_add")
 def _window(params: Params, inputs: list[Shape], outputs: list[Shape]) -> Parts:
     windows = params.get("window_dimensions", ())
     whole = [d for d, size in enumerate(windows) if size > 1]
     return Kind.REDUCE, _without(graphs.by_size(inputs, outputs), whole)
 
 
-@_rule("rev cumsum cumprod cummax cummin cumlogsumexp sort")
+@_RULES.add("rev cumsum cumprod cummax cummin cumlogsumexp sort")
 def _along(params: Params, inputs: list[Shape], outputs: list[Shape]) -> Parts:
     whole = params.get("dimensions", [params.get("axis", params.get("dimension"))])
     kind = Kind.MAP if "dimensions" in params else Kind.REDUCE
@@ -127,13 +119,13 @@ def _without(signature: Signature, whole: Sequence[int]) -> Any:
     return [[[None if x in whole else x for x in own] for own in side] for side in signature]
 
 
-@_rule("reduce_sum reduce_max reduce_min reduce_prod reduce_and reduce_or argmax argmin")
+@_RULES.add("reduce_sum reduce_max reduce_min reduce_prod reduce_and reduce_or argmax argmin")
 def _reduce(params: Params, inputs: list[Shape], outputs: list[Shape]) -> Parts:
     every = range(len(inputs[0]))
     return Kind.REDUCE, ([every], [[d for d in every if d not in params["axes"]]])
 
 
-@_rule("dot_general")
+@_RULES.add("dot_general")
 def _dot(params: Params, inputs: list[Shape], outputs: list[Shape]) -> Parts:
     summed, shared = params["dimension_numbers"]
     reads, free = [], []
@@ -146,7 +138,7 @@ def _dot(params: Params, inputs: list[Shape], outputs: list[Shape]) -> Parts:
     return Kind.PRODUCT, labels, graphs.product_flops(labels, inputs)
 
 
-@_rule("dot_product_attention_fwd_wrapper dot_product_attention_bwd_wrapper")
+@_RULES.add("dot_product_attention_fwd_wrapper dot_product_attention_bwd_wrapper")
 def _fused_attention(params: Params, inputs: list[Shape], outputs: list[Shape]) -> Parts:
     """cuDNN's. The fourth operand and result are the bias and its gradient."""
 
@@ -162,7 +154,7 @@ def _fused_attention(params: Params, inputs: list[Shape], outputs: list[Shape]) 
     return Kind.PRODUCT, (labels(inputs), labels(outputs)), flops
 
 
-@_rule("conv_general_dilated")
+@_RULES.add("conv_general_dilated")
 def _convolution(params: Params, inputs: list[Shape], outputs: list[Shape]) -> Parts:
     specs = params["dimension_numbers"]
     is_kernel_gradient = specs.lhs_spec[1] == 0
@@ -196,7 +188,7 @@ def _indexed(
     return [of_table, [*picks, None], [next(supplies[d in window]) for d in range(len(rows))]]
 
 
-@_rule("gather")
+@_RULES.add("gather")
 def _gather(params: Params, inputs: list[Shape], outputs: list[Shape]) -> Parts:
     given = params["dimension_numbers"]
     paired = given.operand_batching_dims, given.start_indices_batching_dims
@@ -206,7 +198,7 @@ def _gather(params: Params, inputs: list[Shape], outputs: list[Shape]) -> Parts:
     return Kind.LOOKUP, (reads, [rows])
 
 
-@_rule("scatter scatter-add scatter-mul scatter-min scatter-max scatter-sub")
+@_RULES.add("scatter scatter-add scatter-mul scatter-min scatter-max scatter-sub")
 def _scatter(params: Params, inputs: list[Shape], outputs: list[Shape]) -> Parts:
     given = params["dimension_numbers"]
     paired = given.operand_batching_dims, given.scatter_indices_batching_dims

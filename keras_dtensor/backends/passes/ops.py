@@ -1,11 +1,12 @@
-"""The record of an op that the passes work on, whichever backend traced it."""
+"""The record of an op that the passes work on, and tables of rules for ops, for both backends."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from ...sharding.sites import Devices
+from ..aliases import Function
 from .graph import Note
 
 # The backend's own op, such as a jaxpr's equation or a `tf.Operation`. No pass looks inside it.
@@ -24,3 +25,16 @@ class Op(NamedTuple):
     note: Note | None = None
     # Those of the placement that it was traced in.
     devices: Devices | None = None
+
+
+class Rules(dict[str, Function]):
+    """A function for each kind of op, by the backend's name for that kind."""
+
+    def add(self, kinds: str) -> Callable[[Function], Function]:
+        """A decorator. `kinds` has spaces between the names."""
+
+        def register(rule: Function) -> Function:
+            self.update(dict.fromkeys(kinds.split(), rule))
+            return rule
+
+        return register

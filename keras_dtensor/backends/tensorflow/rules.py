@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -11,13 +11,13 @@ import tensorflow as tf
 
 from ...sharding import EngineError
 from ..aliases import ArrayLike, Function, Tensor
+from ..passes.ops import Rules
 from . import graphs, streams
 
 # Keys in `Functionalizer.state`, beside the variables.
 FAULT, STREAM = "fault", "stream"
 
-Rule = Function
-RULES: dict[str, Rule] = {}
+RULES = Rules()
 
 
 class Context(Protocol):
@@ -43,18 +43,10 @@ def known(value: ArrayLike, dtype: tf.DType) -> tf.Tensor:
         return tf.constant(value, dtype)
 
 
-def _rule(*kinds: str) -> Callable[[Rule], Rule]:
-    def register(rule: Rule) -> Rule:
-        RULES.update(dict.fromkeys(kinds, rule))
-        return rule
-
-    return register
-
-
 # Shapes
 
 
-@_rule("Shape", "ShapeN", "Size", "Rank", "VariableShape")
+@RULES.add("Shape ShapeN Size Rank VariableShape")
 def _shape(context: Context, op: tf.Operation, *inputs: Tensor) -> Tensor:
     if op.type == "VariableShape":
         inputs = (context.state[inputs[0].key],)
@@ -67,17 +59,17 @@ def _shape(context: Context, op: tf.Operation, *inputs: Tensor) -> Tensor:
 # Variables
 
 
-@_rule("ReadVariableOp")
+@RULES.add("ReadVariableOp")
 def _read(context: Context, op: tf.Operation, handle: Any) -> Tensor:
     return context.state[handle.key]
 
 
-@_rule("VarIsInitializedOp")
+@RULES.add("VarIsInitializedOp")
 def _is_initialized(context: Context, op: tf.Operation, handle: Any) -> Tensor:
     return known(True, tf.bool)
 
 
-@_rule("AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp")
+@RULES.add("AssignVariableOp AssignAddVariableOp AssignSubVariableOp")
 def _assign(context: Context, op: tf.Operation, handle: Any, value: Tensor) -> Tensor:
     old = context.state[handle.key]
     if op.type != "AssignVariableOp":
@@ -87,7 +79,7 @@ def _assign(context: Context, op: tf.Operation, handle: Any, value: Tensor) -> T
     return []
 
 
-@_rule("ResourceScatterAdd", "ResourceScatterSub", "ResourceScatterUpdate")
+@RULES.add("ResourceScatterAdd ResourceScatterSub ResourceScatterUpdate")
 def _scatter(
     context: Context, op: tf.Operation, handle: Any, rows: Tensor, updates: Tensor
 ) -> Tensor:
@@ -125,7 +117,7 @@ def _in_range(
     return safe
 
 
-@_rule("GatherV2", "ResourceGather")
+@RULES.add("GatherV2 ResourceGather")
 def _gather(
     context: Context, op: tf.Operation, table: Tensor, indices: Tensor, axis: Tensor = None
 ) -> Tensor:
@@ -152,7 +144,7 @@ def _shard_rows(table: Tensor, copies: tf.Tensor) -> tf.Tensor:
     return tf.raw_ops.GatherV2(params=table, indices=places, axis=1)
 
 
-@_rule("GatherNd", "ResourceGatherNd")
+@RULES.add("GatherNd ResourceGatherNd")
 def _gather_nd(context: Context, op: tf.Operation, table: Tensor, indices: Tensor) -> Tensor:
     if op.type == "ResourceGatherNd":
         table = context.state[table.key]
@@ -160,7 +152,7 @@ def _gather_nd(context: Context, op: tf.Operation, table: Tensor, indices: Tenso
     return tf.gather_nd(table, indices)
 
 
-@_rule("ScatterNd")
+@RULES.add("ScatterNd")
 def _scatter_nd(
     context: Context, op: tf.Operation, indices: Tensor, updates: Tensor, shape: Tensor
 ) -> Tensor:
@@ -168,7 +160,9 @@ def _scatter_nd(
     return context.copy(op, [_in_range(context, op, indices, limits), updates, shape])
 
 
-@_rule(*(f"TensorScatter{how}" for how in ("Update", "Add", "Sub", "Min", "Max")))
+@RULES.add(
+    "TensorScatterUpdate TensorScatterAdd TensorScatterSub TensorScatterMin TensorScatterMax"
+)
 def _tensor_scatter(
     context: Context, op: tf.Operation, into: Tensor, indices: Tensor, updates: Tensor
 ) -> Tensor:
@@ -176,7 +170,7 @@ def _tensor_scatter(
     return context.copy(op, [into, _in_range(context, op, indices, limits), updates])
 
 
-@_rule(*(f"UnsortedSegment{how}" for how in ("Sum", "Prod", "Min", "Max")))
+@RULES.add("UnsortedSegmentSum UnsortedSegmentProd UnsortedSegmentMin UnsortedSegmentMax")
 def _segments(
     context: Context, op: tf.Operation, data: Tensor, ids: Tensor, count: Tensor
 ) -> Tensor:
@@ -186,12 +180,12 @@ def _segments(
     return context.copy(op, [data, ids, count])
 
 
-@_rule("SparseSoftmaxCrossEntropyWithLogits")
+@RULES.add("SparseSoftmaxCrossEntropyWithLogits")
 def _cross_entropy(context: Context, op: tf.Operation, logits: Tensor, labels: Tensor) -> Tensor:
     return context.copy(op, [logits, _in_range(context, op, labels, logits.shape[-1])])
 
 
-@_rule("Assert")
+@RULES.add("Assert")
 def _assert(context: Context, op: tf.Operation, holds: Tensor) -> Tensor:
     texts = [x.op.get_attr("value").string_val for x in op.inputs[1:] if x.op.type == "Const"]
     detail = " ".join(text.decode(errors="replace") for part in texts for text in part)
@@ -199,7 +193,7 @@ def _assert(context: Context, op: tf.Operation, holds: Tensor) -> Tensor:
     return []
 
 
-@_rule("CheckNumerics", "CheckNumericsV2")
+@RULES.add("CheckNumerics CheckNumericsV2")
 def _check_numerics(context: Context, op: tf.Operation, tensor: Tensor) -> Tensor:
     context.require(tf.math.is_finite(tensor), f"{op.get_attr('message').decode()}: NaN or Inf.")
     return tensor
@@ -208,7 +202,7 @@ def _check_numerics(context: Context, op: tf.Operation, tensor: Tensor) -> Tenso
 # Random values
 
 
-@_rule("StatelessRandomGetKeyCounter")
+@RULES.add("StatelessRandomGetKeyCounter")
 def _key_counter(context: Context, op: tf.Operation, seed: Tensor) -> Tensor:
     return [seed, seed]  # the ops below take the seed itself as their key
 
@@ -226,7 +220,7 @@ def _static_shape(context: Context, op: tf.Operation, shape: Tensor) -> list[int
     return [int(size) for size in np.ravel(sizes)]
 
 
-def _sampler(draw: Function) -> Rule:
+def _sampler(draw: Function) -> Function:
     def rule(
         context: Context, op: tf.Operation, shape: Tensor, seed: Tensor = None, *_: Tensor
     ) -> Tensor:
@@ -245,16 +239,16 @@ for _draw, _kinds in (
     ),
     (streams.words, "StatelessRandomUniformFullInt StatelessRandomUniformFullIntV2"),
 ):
-    _rule(*_kinds.split())(_sampler(_draw))
+    RULES.add(_kinds)(_sampler(_draw))
 
 
-@_rule("RandomUniformInt", "StatelessRandomUniformInt", "StatelessRandomUniformIntV2")
+@RULES.add("RandomUniformInt StatelessRandomUniformInt StatelessRandomUniformIntV2")
 def _integers(context: Context, op: tf.Operation, shape: Tensor, *inputs: Tensor) -> Tensor:
     seed = _next_seed(context) if op.type == "RandomUniformInt" else inputs[0]
     return streams.integers(seed, _static_shape(context, op, shape), *inputs[-2:])
 
 
-@_rule("Multinomial", "StatelessMultinomial")
+@RULES.add("Multinomial StatelessMultinomial")
 def _categorical(
     context: Context, op: tf.Operation, logits: Tensor, count: Tensor, seed: Tensor = None
 ) -> Tensor:
@@ -265,13 +259,13 @@ def _categorical(
     return tf.cast(tf.argmax(scores, axis=2), op.outputs[0].dtype)
 
 
-@_rule("RandomShuffle")
+@RULES.add("RandomShuffle")
 def _shuffle(context: Context, op: tf.Operation, rows: Tensor) -> Tensor:
     keys = streams.uniform(_next_seed(context), rows.shape[:1].as_list(), tf.float32)
     return tf.gather(rows, tf.argsort(keys))
 
 
-@_rule("StatelessRandomGammaV3")
+@RULES.add("StatelessRandomGammaV3")
 def _gamma(
     context: Context, op: tf.Operation, shape: Tensor, seed: Tensor, *inputs: Tensor
 ) -> Tensor:

@@ -1,6 +1,6 @@
 """Along which dimensions native DTensor may split each op.
 
-A signature labels dimensions as `backends.graph` describes. Inputs beyond its first list are
+A signature labels dimensions as `passes.graph` describes. Inputs beyond its first list are
 constants, such as axes, or are taken whole. An op without a signature runs replicated.
 """
 
@@ -10,8 +10,8 @@ from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
-from ..aliases import Function
-from ..passes.graph import Labels, Signature, reshaped
+from ..passes.graph import Labels, Signature, elementwise, reshaped
+from ..passes.ops import Rules
 
 ELEMENTWISE = frozenset(
     """
@@ -26,7 +26,7 @@ ELEMENTWISE = frozenset(
     """.split()  # noqa: SIM905
 )
 
-_SIGNATURES: dict[str, Callable[[tf.Operation], Signature | None]] = {}
+_SIGNATURES = Rules()
 
 
 def signature(op: tf.Operation) -> Signature | None:
@@ -36,14 +36,6 @@ def signature(op: tf.Operation) -> Signature | None:
     if op.type in ELEMENTWISE:
         return _broadcast(op, len(op.inputs))
     return _SIGNATURES[op.type](op) if op.type in _SIGNATURES else None
-
-
-def _for(kinds: str) -> Callable[[Function], Function]:
-    def register(function: Function) -> Function:
-        _SIGNATURES.update(dict.fromkeys(kinds.split(), function))
-        return function
-
-    return register
 
 
 def _dims(tensor: tf.Tensor, whole: Sequence[int] = ()) -> list[int | None]:
@@ -56,16 +48,13 @@ def _axes(tensor: tf.Tensor, rank: int) -> list[int] | None:
 
 
 def _broadcast(op: tf.Operation, count: int) -> Signature:
-    def from_right(tensor: tf.Tensor) -> Labels:
-        return [d - tensor.shape.rank for d in range(tensor.shape.rank)]
-
-    return [from_right(x) for x in op.inputs[:count]], [from_right(op.outputs[0])]
+    return elementwise([x.shape for x in op.inputs[:count]], [op.outputs[0].shape])
 
 
-_for("BroadcastTo Softmax LogSoftmax")(lambda op: _broadcast(op, 1))
+_SIGNATURES.add("BroadcastTo Softmax LogSoftmax")(lambda op: _broadcast(op, 1))
 
 
-@_for("All Any Max Mean Min Sum ArgMax")
+@_SIGNATURES.add("All Any Max Mean Min Sum ArgMax")
 def _reduction(op: tf.Operation) -> Signature | None:
     x = op.inputs[0]
     axes = _axes(op.inputs[1], x.shape.rank)
@@ -79,7 +68,7 @@ def _reduction(op: tf.Operation) -> Signature | None:
     return [_dims(x, axes if local else ())], [kept]
 
 
-@_for("MatMul BatchMatMulV2")
+@_SIGNATURES.add("MatMul BatchMatMulV2")
 def _matmul(op: tf.Operation) -> Signature:
     flags = ("transpose_a", "transpose_b") if op.type == "MatMul" else ("adj_x", "adj_y")
     inputs, outputs = _broadcast(op, 2)
@@ -89,7 +78,7 @@ def _matmul(op: tf.Operation) -> Signature:
     return [[*x[:-2], *p] for x, p in zip(inputs, pairs, strict=True)], [[*outputs[0][:-2], *"mn"]]
 
 
-@_for("Einsum")
+@_SIGNATURES.add("Einsum")
 def _einsum(op: tf.Operation) -> Signature | None:
     left, right = op.get_attr("equation").decode().split("->")
     terms = left.split(",")
@@ -98,18 +87,18 @@ def _einsum(op: tf.Operation) -> Signature | None:
     return terms, [right]
 
 
-@_for("Reshape ExpandDims Squeeze")
+@_SIGNATURES.add("Reshape ExpandDims Squeeze")
 def _reshape(op: tf.Operation) -> Signature:
     return reshaped(tuple(op.inputs[0].shape), tuple(op.outputs[0].shape))
 
 
-@_for("Transpose")
+@_SIGNATURES.add("Transpose")
 def _transpose(op: tf.Operation) -> Signature | None:
     order = _axes(op.inputs[1], op.inputs[0].shape.rank)
     return None if order is None else ([_dims(op.inputs[0])], [order])
 
 
-@_for("Slice Pad Tile")
+@_SIGNATURES.add("Slice Pad Tile")
 def _resized(op: tf.Operation) -> Signature | None:
     if any(tf.get_static_value(x) is None for x in op.inputs[1:]):
         return None
@@ -118,7 +107,7 @@ def _resized(op: tf.Operation) -> Signature | None:
     return [labels], [labels]
 
 
-@_for("ConcatV2 Cumsum")
+@_SIGNATURES.add("ConcatV2 Cumsum")
 def _along_axis(op: tf.Operation) -> Signature | None:
     axes = _axes(op.inputs[-1], op.outputs[0].shape.rank)
     if axes is None:
@@ -127,13 +116,13 @@ def _along_axis(op: tf.Operation) -> Signature | None:
     return [labels] * (len(op.inputs) - 1), [labels]
 
 
-@_for("OneHot")
+@_SIGNATURES.add("OneHot")
 def _one_hot(op: tf.Operation) -> Signature | None:
     labels = _dims(op.inputs[0])
     return ([labels], [[*labels, None]]) if op.get_attr("axis") in (-1, len(labels)) else None
 
 
-@_for("GatherV2")
+@_SIGNATURES.add("GatherV2")
 def _gather(op: tf.Operation) -> Signature | None:
     table, indices, axis = op.inputs
     axes = _axes(axis, table.shape.rank)
@@ -143,7 +132,7 @@ def _gather(op: tf.Operation) -> Signature | None:
     return [rows, picks], [[*rows[: axes[0]], *picks, *rows[axes[0] + 1 :]]]
 
 
-@_for("SoftmaxCrossEntropyWithLogits SparseSoftmaxCrossEntropyWithLogits")
+@_SIGNATURES.add("SoftmaxCrossEntropyWithLogits SparseSoftmaxCrossEntropyWithLogits")
 def _cross_entropy(op: tf.Operation) -> Signature:
     return ["bc", "bc"[: op.inputs[1].shape.rank]], ["b", "bc"]
 
@@ -160,8 +149,8 @@ def _by_example(inputs: str, reduces: bool = False) -> Callable[[tf.Operation], 
     )
 
 
-_for("Conv2D Conv3D DepthwiseConv2dNative")(_by_example("b-"))
-_for("Conv2DBackpropInput Conv3DBackpropInputV2")(_by_example("--b"))
-_for("Conv2DBackpropFilter Conv3DBackpropFilterV2")(_by_example("b-b", reduces=True))
-_for("MaxPool AvgPool")(_by_example("b"))
-_for("MaxPoolGrad")(_by_example("bbb"))
+_SIGNATURES.add("Conv2D Conv3D DepthwiseConv2dNative")(_by_example("b-"))
+_SIGNATURES.add("Conv2DBackpropInput Conv3DBackpropInputV2")(_by_example("--b"))
+_SIGNATURES.add("Conv2DBackpropFilter Conv3DBackpropFilterV2")(_by_example("b-b", reduces=True))
+_SIGNATURES.add("MaxPool AvgPool")(_by_example("b"))
+_SIGNATURES.add("MaxPoolGrad")(_by_example("bbb"))

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import json
 import string
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from ....sharding import Axes
-from ...aliases import Function, Tensor
+from ...aliases import Tensor
+from ...passes.ops import Rules
 from .. import _compat
 from ..functionalize import Functionalizer, flow_names
 from ..rules import FAULT
@@ -19,7 +20,7 @@ from . import slices
 from .layouts import Propagation
 
 _DYNAMIC = "its shape depends on the data. Multiply by a mask instead of selecting with one."
-_REWRITES: dict[str, Function] = {}
+_REWRITES = Rules()
 
 
 class DTensorFunctionalizer(Functionalizer):
@@ -95,14 +96,6 @@ class DTensorFunctionalizer(Functionalizer):
         return x
 
 
-def _rewrite(kinds: str) -> Callable[[Function], Function]:
-    def register(function: Function) -> Function:
-        _REWRITES.update(dict.fromkeys(kinds.split(), function))
-        return function
-
-    return register
-
-
 def _with_rank(x: tf.Tensor, rank: int) -> tf.Tensor:
     while x.shape.rank < rank:
         x = tf.expand_dims(x, 0)
@@ -120,7 +113,7 @@ def _pieces(x: tf.Tensor, axis: int, sizes: Sequence[int]) -> list[tf.Tensor]:
     return [_slice(x, axis, start, size) for start, size in zip(starts, sizes, strict=False)]
 
 
-@_rewrite("Reshape BroadcastTo Fill")
+@_REWRITES.add("Reshape BroadcastTo Fill")
 def _shaped(op: tf.Operation, *inputs: Tensor) -> Tensor:
     """DTensor rewrites the shape as an int32 constant, whatever it was."""
     x, shape = inputs[::-1] if op.type == "Fill" else inputs
@@ -135,12 +128,12 @@ def _shaped(op: tf.Operation, *inputs: Tensor) -> Tensor:
     )
 
 
-@_rewrite("Sum")
+@_REWRITES.add("Sum")
 def _sum(op: tf.Operation, x: Tensor, axes: Tensor) -> Tensor:
     return None if axes.shape.num_elements() else x
 
 
-@_rewrite("ScatterNd")
+@_REWRITES.add("ScatterNd")
 def _scatter(op: tf.Operation, indices: Tensor, updates: Tensor, shape: Tensor) -> Tensor:
     """As in `_shaped`, and the indices must have the shape's dtype."""
     sizes = tf.get_static_value(shape)
@@ -149,51 +142,51 @@ def _scatter(op: tf.Operation, indices: Tensor, updates: Tensor, shape: Tensor) 
     return tf.scatter_nd(tf.cast(indices, tf.int32), updates, tf.constant(sizes.tolist(), tf.int32))
 
 
-@_rewrite("FakeParam")
+@_REWRITES.add("FakeParam")
 def _unused(op: tf.Operation) -> Tensor:
     """What one branch gives in place of the other's intermediate value."""
     (result,) = op.outputs
     return tf.zeros(result.shape, result.dtype) if result.shape.is_fully_defined() else None
 
 
-@_rewrite("BiasAdd")
+@_REWRITES.add("BiasAdd")
 def _bias_add(op: tf.Operation, x: Tensor, bias: Tensor) -> Tensor:
     return x + bias if op.get_attr("data_format") == b"NHWC" else None
 
 
-@_rewrite("BiasAddGrad")
+@_REWRITES.add("BiasAddGrad")
 def _bias_add_grad(op: tf.Operation, x: Tensor) -> Tensor:
     last = op.get_attr("data_format") == b"NHWC"
     return tf.reduce_sum(x, list(range(x.shape.rank - 1))) if last else None
 
 
-@_rewrite("Select")
+@_REWRITES.add("Select")
 def _select(op: tf.Operation, holds: Tensor, x: Tensor, y: Tensor) -> Tensor:
     ones = [1] * (x.shape.rank - holds.shape.rank)
     return tf.where(tf.reshape(holds, [*holds.shape, *ones]) if ones else holds, x, y)
 
 
-@_rewrite("ClipByValue")
+@_REWRITES.add("ClipByValue")
 def _clip(op: tf.Operation, x: Tensor, low: Tensor, high: Tensor) -> Tensor:
     return tf.maximum(tf.minimum(x, high), low)
 
 
-@_rewrite("SoftplusGrad")
+@_REWRITES.add("SoftplusGrad")
 def _softplus_grad(op: tf.Operation, gradient: Tensor, x: Tensor) -> Tensor:
     return gradient * tf.sigmoid(x)
 
 
-@_rewrite("SoftsignGrad")
+@_REWRITES.add("SoftsignGrad")
 def _softsign_grad(op: tf.Operation, gradient: Tensor, x: Tensor) -> Tensor:
     return gradient / tf.square(1 + tf.abs(x))
 
 
-@_rewrite("L2Loss")
+@_REWRITES.add("L2Loss")
 def _l2_loss(op: tf.Operation, x: Tensor) -> Tensor:
     return tf.reduce_sum(tf.square(x), list(range(x.shape.rank))) / 2
 
 
-@_rewrite("Pack")
+@_REWRITES.add("Pack")
 def _pack(op: tf.Operation, *parts: Tensor) -> Tensor:
     axis = op.get_attr("axis")
     return (
@@ -201,13 +194,13 @@ def _pack(op: tf.Operation, *parts: Tensor) -> Tensor:
     )
 
 
-@_rewrite("Unpack")
+@_REWRITES.add("Unpack")
 def _unpack(op: tf.Operation, x: Tensor) -> Tensor:
     axis = op.get_attr("axis") % x.shape.rank
     return [tf.squeeze(piece, axis) for piece in _pieces(x, axis, [1] * x.shape[axis])]
 
 
-@_rewrite("Split SplitV")
+@_REWRITES.add("Split SplitV")
 def _split(op: tf.Operation, *inputs: Tensor) -> Tensor:
     x, axis = inputs[::-1] if op.type == "Split" else inputs[::2]
     axis = tf.get_static_value(axis)
@@ -216,7 +209,7 @@ def _split(op: tf.Operation, *inputs: Tensor) -> Tensor:
     return _pieces(x, int(axis), [piece.shape[int(axis)] for piece in op.outputs])
 
 
-@_rewrite("Einsum")
+@_REWRITES.add("Einsum")
 def _einsum(op: tf.Operation, *inputs: Tensor) -> Tensor:
     """Spell out an ellipsis."""
     equation = op.get_attr("equation").decode()
@@ -237,7 +230,7 @@ def _einsum(op: tf.Operation, *inputs: Tensor) -> Tensor:
     return tf.raw_ops.Einsum(inputs=inputs, equation=equation.replace("...", "".join(spare[:most])))
 
 
-@_rewrite(
+@_REWRITES.add(
     "Conv2DBackpropInput Conv2DBackpropFilter Conv3D Conv3DBackpropInputV2 Conv3DBackpropFilterV2"
 )
 def _grouped(op: tf.Operation, *inputs: Tensor) -> Tensor:
