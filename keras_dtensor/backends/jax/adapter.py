@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import jax
@@ -12,9 +12,9 @@ import numpy as np
 
 from ... import cluster
 from ...patching import Patch
-from ...sharding import Layout, Mesh, blocks
+from ...sharding import Layout, blocks
 from ...sharding.blocks import Source
-from ..aliases import ArrayLike, Tensor, Tree
+from ..aliases import ArrayLike, Tensor
 from ..execution import compile_whole
 from ..passes.graph import Graph
 from ..protocols import Batch, Program, Spec, StepFunction
@@ -30,6 +30,12 @@ class Adapter:
     engines: tuple[str, ...] = ("xla",)
     builds_before_stepping = True
     patches: Sequence[Patch] = (Patch(jax.nn, "dot_product_attention", attention.per_device),)
+
+    owners = staticmethod(arrays.owners)
+    is_tracing = staticmethod(_compat.is_tracing)
+    eagerly = staticmethod(jax.core.eval_context)
+    tap = staticmethod(tracer.tap)
+    step = staticmethod(tracer.step)
 
     def __init__(self, engine: str, virtual_cpus: int | None) -> None:
         if keras.config.is_nnx_enabled():
@@ -55,9 +61,6 @@ class Adapter:
     def peak_memory(self) -> int | None:
         local = jax.local_devices(backend=self.device_kind())
         return max((d.memory_stats() or {}).get("peak_bytes_in_use", 0) for d in local) or None
-
-    def owners(self, mesh: Mesh) -> list[int]:
-        return arrays.owners(mesh)
 
     def new_cell(
         self, variable: keras.Variable, spec: Spec, layout: Layout, source: Source
@@ -96,19 +99,8 @@ class Adapter:
     def is_traced(self, values: Sequence[Tensor]) -> bool:
         return any(isinstance(value, jax.core.Tracer) for value in values)
 
-    def is_tracing(self) -> bool:
-        return _compat.is_tracing()
-
     def trace_settings(self) -> Hashable:
         return jax.config.jax_default_matmul_precision
-
-    def eagerly(self) -> AbstractContextManager[object]:
-        return jax.core.eval_context()
-
-    tap = staticmethod(tracer.tap)
-
-    def step(self, model: keras.Model, kind: str, data: Tree) -> Tree:
-        return tracer.step(model, kind, data)
 
     def compile(
         self, function: StepFunction, batch: Batch, cells: Sequence[Cell], engine: str

@@ -6,7 +6,6 @@ import functools
 import warnings
 import weakref
 from collections.abc import Hashable, Sequence
-from contextlib import AbstractContextManager
 from typing import Any
 
 import keras
@@ -16,7 +15,7 @@ from tensorflow.experimental import dtensor
 
 from ... import _compat as keras_compat
 from ... import cluster, patching
-from ...sharding import Layout, Mesh, blocks
+from ...sharding import Layout, blocks
 from ...sharding.blocks import Source
 from .. import has_jax
 from ..aliases import ArrayLike, Tensor, Tree
@@ -34,6 +33,12 @@ from .stores import Absent, Identity, RemoteStore, VisibleStore, working_kind
 class Adapter:
     builds_before_stepping = False
     patches: Sequence[patching.Patch] = PATCHES
+
+    device_count = staticmethod(arrays.device_count)
+    owners = staticmethod(arrays.owners)
+    is_tracing = staticmethod(tf.inside_function)
+    eagerly = staticmethod(tf.init_scope)
+    tap = staticmethod(tracer.tap)
 
     def __init__(self, engine: str, virtual_cpus: int | None) -> None:
         arrays.start(virtual_cpus)
@@ -59,9 +64,6 @@ class Adapter:
         xla_arrays.start(platform, cpus, cluster.job.spare if cluster.job else None)
         settings.start_cache()
 
-    def device_count(self) -> int:
-        return arrays.device_count()
-
     def device_kind(self) -> str:
         return arrays.device_type().lower()
 
@@ -72,9 +74,6 @@ class Adapter:
         local = tf.config.list_logical_devices("GPU") if self.engines == ("dtensor",) else ()
         peaks = (tf.config.experimental.get_memory_info(device.name)["peak"] for device in local)
         return max(peaks, default=None)
-
-    def owners(self, mesh: Mesh) -> list[int]:
-        return arrays.owners(mesh)
 
     def new_cell(
         self, variable: keras.Variable, spec: Spec, layout: Layout, source: Source
@@ -137,16 +136,8 @@ class Adapter:
     def is_traced(self, values: Sequence[Tensor]) -> bool:
         return not tf.executing_eagerly() or _compat.is_recording()
 
-    def is_tracing(self) -> bool:
-        return tf.inside_function()
-
     def trace_settings(self) -> Hashable:
         return tf.config.experimental.tensor_float_32_execution_enabled()
-
-    def eagerly(self) -> AbstractContextManager[object]:
-        return tf.init_scope()
-
-    tap = staticmethod(tracer.tap)
 
     def step(self, model: keras.Model, kind: str, data: Tree) -> Tree:
         return getattr(model, f"{kind}_step")(data)

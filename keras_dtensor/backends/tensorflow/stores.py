@@ -91,15 +91,12 @@ class VisibleStore:
         self.variable: Any = None
         self._handles: list[tf.Tensor] = []
 
-    def _pack(self, source: Source) -> tf.Tensor:
-        return packed(self._cut(source), self.layout)
-
     def _cut(self, source: Source) -> dict[int, tf.Tensor]:
         return cut(self.spec.shape, self.layout, source, self.spec.dtype)
 
     def fill(self, source: Source) -> None:
         with tf.init_scope(), off_mesh():
-            value = self._pack(source)
+            value = packed(self._cut(source), self.unfolded)
             if self.variable is None:
                 made = MeshVariable(
                     value, name=self.identity.name, trainable=self.identity.trainable
@@ -182,11 +179,10 @@ class WorkingStore(VisibleStore):
             shard += [*[1] * (len(names) - 1), size]
         self.layout, self.unfolded, self._shard = layout, Layout(axes, layout.mesh), tuple(shard)
 
-    def _pack(self, source: Source) -> tf.Tensor:
-        components = self._cut(source)
+    def _cut(self, source: Source) -> dict[int, tf.Tensor]:
+        components = super()._cut(source)
         with tf.device("CPU:0"):
-            parts = {at: tf.reshape(component, self._shard) for at, component in components.items()}
-        return packed(parts, self.unfolded)
+            return {at: tf.reshape(component, self._shard) for at, component in components.items()}
 
 
 class RemoteStore:

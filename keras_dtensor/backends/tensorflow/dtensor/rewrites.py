@@ -213,21 +213,17 @@ def _split(op: tf.Operation, *inputs: Tensor) -> Tensor:
 def _einsum(op: tf.Operation, *inputs: Tensor) -> Tensor:
     """Spell out an ellipsis."""
     equation = op.get_attr("equation").decode()
-    left = equation.split("->")[0]
-    terms = left.split(",")
-    spare = [letter for letter in string.ascii_letters if letter not in equation]
-    hidden = [x.shape.rank - len(term) + 3 for x, term in zip(inputs, terms, strict=True)]
-    if "..." not in left:
-        return None
-    most = max(n for n, term in zip(hidden, terms, strict=True) if "..." in term)
-    shapes = {
-        tuple(x.shape[term.index("...") :][:n])
-        for x, term, n in zip(inputs, terms, hidden, strict=True)
+    terms = equation.split("->")[0].split(",")
+    spare = "".join(letter for letter in string.ascii_letters if letter not in equation)
+    hidden = {
+        tuple(x.shape[term.index("...") :][: x.shape.rank - len(term) + 3])
+        for x, term in zip(inputs, terms, strict=True)
         if "..." in term
     }
-    if len(shapes) > 1:  # named dimensions don't broadcast
+    if len(hidden) != 1:  # there is none, or it broadcasts, which named dimensions don't
         return None
-    return tf.raw_ops.Einsum(inputs=inputs, equation=equation.replace("...", "".join(spare[:most])))
+    letters = spare[: len(hidden.pop())]
+    return tf.raw_ops.Einsum(inputs=inputs, equation=equation.replace("...", letters))
 
 
 @_REWRITES.add(
