@@ -181,3 +181,9 @@ def flat_caller(concrete: Any) -> Callable[[list[Any]], Any]:
 
 def set_input(op: tf.Operation, position: int, tensor: tf.Tensor) -> None:
     op._update_input(position, tensor)
+
+
+def replace_uses(old: tf.Tensor, new: tf.Tensor) -> None:
+    for op in old.consumers():
+        for position in [n for n, given in enumerate(op.inputs) if given is old]:
+            set_input(op, position, new)

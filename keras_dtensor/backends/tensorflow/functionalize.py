@@ -53,7 +53,7 @@ class Functionalizer:
         self._from_host = from_host
 
     def constrain(self, tensor: tf.Tensor, axes: Axes) -> tf.Tensor:
-        raise NotImplementedError
+        return _compat.mark(tensor, json.dumps(axes))
 
     def note(self, tensor: tf.Tensor, text: str) -> tf.Tensor:
         return tensor
@@ -185,12 +185,9 @@ class Functionalizer:
             return self._from_host[op.outputs[0].name]
         if graphs.note_of(op):
             return self.note(inputs[0], op.get_attr("layout").decode())
-        axes = json.loads(op.get_attr("layout"))
         if not inputs[0].shape.is_fully_defined():
             return inputs[0]
-        return self.constrain(
-            inputs[0], tuple(tuple(a) if isinstance(a, list) else a for a in axes)
-        )
+        return self.constrain(inputs[0], graphs.axes_of(op))
 
     def _changed(self, inner: Sequence[tf.Graph], inputs: Sequence[Tensor]) -> list[Hashable]:
         """The keys of the state that these graphs may change."""
@@ -252,7 +249,9 @@ class Functionalizer:
         test, body = self._graphs.called(op)
         keys, before = self._changed([test, body], inputs), dict(self.state)
         # What the body only passes on stays outside, where it may be a constant or a handle.
-        moving = [i for i in range(len(inputs)) if _source(body.outputs[i]) is not body.inputs[i]]
+        moving = [
+            i for i in range(len(inputs)) if graphs.source(body.outputs[i]) is not body.inputs[i]
+        ]
         wanted = [i in moving for i in range(len(inputs))]
 
         def carry_of(values: Sequence[Tensor]) -> list[Tensor]:
@@ -288,12 +287,6 @@ def _step(op: tf.Operation) -> remat.Op:
     inputs, outputs = ([t.name for t in side] for side in (graphs.arguments(op), op.outputs))
     pure = not _compat.is_stateful(op) and op.type not in (*graphs.LOOPS, *graphs.BRANCHES)
     return remat.Op(op, inputs, outputs, pure, graphs.note_of(op))
-
-
-def _source(tensor: tf.Tensor) -> tf.Tensor:
-    while tensor.op.type == "Identity":
-        tensor = tensor.op.inputs[0]
-    return tensor
 
 
 def lift(value: Tensor) -> Tensor:

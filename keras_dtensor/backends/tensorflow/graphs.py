@@ -8,6 +8,7 @@ from collections.abc import Container, Iterator, Sequence
 
 import tensorflow as tf
 
+from ...sharding import Axes
 from ..passes.graph import Note
 from . import _compat
 from .tracer import HOST, SHARD_ROWS
@@ -157,6 +158,17 @@ def is_host_mark(op: tf.Operation) -> bool:
 def note_of(op: tf.Operation) -> Note | None:
     is_note = op.type == "Relayout" and op.get_attr("layout").startswith(b"{")
     return Note(**json.loads(op.get_attr("layout"))) if is_note else None
+
+
+def axes_of(constraint: tf.Operation) -> Axes:
+    axes = json.loads(constraint.get_attr("layout"))
+    return tuple(tuple(axis) if isinstance(axis, list) else axis for axis in axes)
+
+
+def source(tensor: tf.Tensor) -> tf.Tensor:
+    while tensor.op.type == "Identity":
+        tensor = tensor.op.inputs[0]
+    return tensor
 
 
 def arguments(op: tf.Operation) -> Sequence[tf.Tensor]:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import functools
-import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from ...sharding import Axes, EngineError, Mesh
+from ...sharding import EngineError, Mesh
 from ...sharding.sites import Devices
 from .. import chain
 from ..aliases import Function, Tensor
@@ -19,7 +18,7 @@ from ..passes import tags
 from ..passes.ops import Op
 from ..passes.partition import Flat, Stage
 from ..protocols import Batch, PureStep, Spec
-from . import _compat, arrays, graphs
+from . import arrays, graphs
 from .functionalize import Functionalizer, Handle, lift
 from .graphs import Graphs
 from .programs import flat_function
@@ -31,9 +30,6 @@ class _Flattening(Functionalizer):
     def __init__(self, engine: str, meshes: dict[int, Mesh], *args: Any) -> None:
         super().__init__(*args)
         self.engine, self._meshes = engine, meshes
-
-    def constrain(self, tensor: tf.Tensor, axes: Axes) -> tf.Tensor:
-        return _compat.mark(tensor, json.dumps(axes))
 
     def _apply(
         self, op: tf.Operation, inputs: list[Tensor], wanted: list[bool]

@@ -17,7 +17,7 @@ from ...sharding.layout import Shape
 from ..aliases import ArrayLike, LayoutLike, MeshLike, Tensor
 from ..protocols import FREE
 from ..tensors import Move, Target
-from . import _compat, arrays, eager_guards
+from . import _compat, arrays, eager_guards, graphs
 
 _DRAW = re.compile("Random|TruncatedNormal")
 
@@ -131,9 +131,7 @@ def generated(make: Callable[[], Tensor], target: Callable[[Shape], Target]) -> 
     result = graph.structured_outputs
     if not isinstance(result, tf.Tensor) or not result.shape.is_fully_defined():
         return None
-    op, shape = result.op, tuple(result.shape)
-    while op.type == "Identity":
-        op = op.inputs[0].op
+    op, shape = graphs.source(result).op, tuple(result.shape)
     if op.type != "Fill" or (value := tf.get_static_value(op.inputs[1])) is None:
         return None
     dtype = result.dtype.as_numpy_dtype

@@ -215,9 +215,7 @@ def host_function(function: StepFunction, batch: Batch, wanted: Sequence[int]) -
     marked = [tensor for tensor in recorder.on_host if tensor.graph is whole.graph]
     # Marks are not real ops, so they are bypassed before the graph is cut.
     for tensor in [op.outputs[0] for op in whole.graph.get_operations() if op.type == "Relayout"]:
-        for op in tensor.consumers():
-            for position in [i for i, given in enumerate(op.inputs) if given is tensor]:
-                _compat.set_input(op, position, tensor.op.inputs[0])
+        _compat.replace_uses(tensor, tensor.op.inputs[0])
     part = whole.prune(whole.inputs[: len(specs)], [marked[i].op.inputs[0] for i in wanted])
 
     def run(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:

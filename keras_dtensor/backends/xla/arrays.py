@@ -6,6 +6,7 @@ import functools
 import math
 import weakref
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -20,7 +21,7 @@ from ...sharding.blocks import Shard, Source
 from ...sharding.layout import Shape
 from ...sharding.mesh import Device, usual_batch_axis
 from ...sharding.sites import Site
-from ..aliases import DTypeLike
+from ..aliases import ArrayLike, DTypeLike
 from ..protocols import FREE, Spec
 from ..storage import transfer
 from . import _compat, debugging, fences, hosts, threads
@@ -129,6 +130,12 @@ def from_shards(shape: Shape, layout: Layout, source: Source, dtype: DTypeLike =
     return jax.make_array_from_single_device_arrays(
         padded, placed, parts, dtype=None if parts else dtype
     )
+
+
+def pad(numpy: ModuleType, array: ArrayLike, shape: Shape) -> ArrayLike:
+    if array.shape == shape:
+        return array
+    return numpy.pad(array, [(0, n - m) for n, m in zip(shape, array.shape, strict=True)])
 
 
 def shards(array: jax.Array) -> list[Shard]:

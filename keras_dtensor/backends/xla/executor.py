@@ -9,7 +9,6 @@ import functools
 import hashlib
 import re
 from collections.abc import Callable, Hashable, Sequence
-from types import ModuleType
 
 import jax
 import jax.numpy as jnp
@@ -19,12 +18,12 @@ from ... import cluster
 from ...sharding import Layout, blocks
 from ...sharding.blocks import Source
 from ...sharding.layout import Shape
-from ..aliases import ArrayLike, Tree
+from ..aliases import Tree
 from ..execution import Executable, Feeder, Ports
 from ..protocols import Batch, Input, PureStep, Spec
 from ..storage.cell import Cell
 from . import _compat, arrays, constraints, debugging, hosts, rows
-from .arrays import XlaStore, sharding
+from .arrays import XlaStore, pad, sharding
 from .settings import options
 
 # Enough to keep the devices busy, and few enough that Ctrl-C is prompt and memory is bounded.
@@ -158,13 +157,13 @@ def _on_stored(
         )
         supply = iter(new)
         for cell in step.written:
-            held[cell] = _pad(jnp, next(supply), held[cell].shape)
+            held[cell] = pad(jnp, next(supply), held[cell].shape)
         for cell in step.patched:
             held[cell] = rows.put(held[cell], cell.layout, next(supply), next(supply))
         for position, (_, spec, layout) in enumerate(ports.outputs or ()):
             if layout:
                 padded = blocks.padded_shape(spec.shape, layout)
-                outputs[position] = _pad(jnp, outputs[position], padded)
+                outputs[position] = pad(jnp, outputs[position], padded)
         return [held[cell] for cell in changed], outputs
 
     return padded_step
@@ -185,7 +184,7 @@ def _placer(spec: Spec, layout: Layout) -> Callable[[Input | Source], jax.Array]
     def place(array: Input | Source) -> jax.Array:
         if not isinstance(array, np.ndarray):
             return arrays.from_shards(spec.shape, layout, array)
-        padded = _pad(np, array, stored.shape)
+        padded = pad(np, array, stored.shape)
         return put([padded[index] for index in indices.values()], list(indices))
 
     return place
@@ -205,9 +204,3 @@ def _trim(array: jax.Array, shape: Shape, layout: Layout | None) -> jax.Array:
         return array
     trimmed = array[blocks.whole(shape)]
     return jax.lax.with_sharding_constraint(trimmed, sharding(layout.mesh, layout.axes))
-
-
-def _pad(numpy: ModuleType, array: ArrayLike, shape: Shape) -> ArrayLike:
-    if array.shape == shape:
-        return array
-    return numpy.pad(array, [(0, n - m) for n, m in zip(shape, array.shape, strict=True)])

@@ -10,9 +10,10 @@ import jax
 import jax.numpy as jnp
 
 from ...sharding import Layout, blocks
-from ...sharding.layout import Axis, Shape, names_in
+from ...sharding.layout import Axis, names_in
 from ..aliases import Tensor
 from . import manual
+from .arrays import pad
 
 _WHOLE_ROWS = jax.lax.ScatterDimensionNumbers((1,), (0,), (0,))
 
@@ -25,7 +26,7 @@ def take(matrix: Tensor, layout: Layout, ids: Tensor) -> Tensor:
         return jnp.take(shard, _local(ids, shard, down), axis=0, mode="clip")
 
     joined = (down, *[None] * (ids.ndim - 1), across)
-    stored = _padded(matrix, blocks.padded_shape(matrix.shape, layout))
+    stored = pad(jnp, matrix, blocks.padded_shape(matrix.shape, layout))
     rows = manual.shard_map(on_device, layout.mesh, [layout.axes, ()], joined)(stored, ids)
     return rows[..., : matrix.shape[1]]
 
@@ -38,12 +39,8 @@ def put(stored: Tensor, layout: Layout, ids: Tensor, rows: Tensor) -> Tensor:
         return jax.lax.scatter(shard, own, rows, _WHOLE_ROWS, unique_indices=True, mode="drop")
 
     write = manual.shard_map(on_device, layout.mesh, [layout.axes, (), layout.axes], layout.axes)
-    return write(stored, ids, _padded(rows, (len(rows), stored.shape[1])))
+    return write(stored, ids, pad(jnp, rows, (len(rows), stored.shape[1])))
 
 
 def _local(ids: Tensor, shard: Tensor, down: Axis) -> Tensor:
     return ids - jax.lax.axis_index(names_in(down)) * len(shard) if down else ids
-
-
-def _padded(matrix: Tensor, shape: Shape) -> Tensor:
-    return jnp.pad(matrix, [(0, n - m) for n, m in zip(shape, matrix.shape, strict=True)])

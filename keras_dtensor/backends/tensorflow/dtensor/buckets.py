@@ -37,12 +37,7 @@ def combine(layouts: Propagation) -> None:
             pieces.append(tf.reshape(tf.slice(total, [start], [math.prod(shape)]), shape))
             start += math.prod(shape)
         for one, piece in zip(bucket, layouts.settle(pieces), strict=True):
-            for user, position in _uses(one.result):
-                _compat.set_input(user, position, piece)
-
-
-def _uses(tensor: tf.Tensor) -> list[tuple[tf.Operation, int]]:
-    return [(op, n) for op in tensor.consumers() for n, x in enumerate(op.inputs) if x is tensor]
+            _compat.replace_uses(one.result, piece)
 
 
 def _bytes(one: Sum) -> int:

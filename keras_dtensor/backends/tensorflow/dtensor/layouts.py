@@ -6,7 +6,6 @@ propagate forwards from the state and the batch, by `signatures`, and put a rela
 
 from __future__ import annotations
 
-import json
 import math
 import os
 from collections.abc import Hashable, Sequence
@@ -14,7 +13,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from ....sharding import Layout, Mesh
+from ....sharding import Axes, Layout, Mesh
 from ....sharding.layout import names_in
 from ...passes.graph import Labels, Signature
 from ...protocols import FREE
@@ -86,18 +85,15 @@ class Propagation:
     def _visit(self, op: tf.Operation) -> None:
         inputs = [self._constrained.get(tensor.ref(), tensor) for tensor in op.inputs]
         if op.type == "Relayout":
-            self._constrained[op.outputs[0].ref()] = self._constrain(
-                inputs[0], op.get_attr("layout")
-            )
+            self._constrained[op.outputs[0].ref()] = self._constrain(inputs[0], graphs.axes_of(op))
         elif op.type not in (*_NEUTRAL, *graphs.BRANCHES, *graphs.LOOPS):
             inputs = self._split(op, inputs)
         for position, (old, new) in enumerate(zip(list(op.inputs), inputs, strict=True)):
             if new is not old:
                 _compat.set_input(op, position, new)
 
-    def _constrain(self, tensor: tf.Tensor, text: bytes) -> tf.Tensor:
+    def _constrain(self, tensor: tf.Tensor, axes: Axes) -> tf.Tensor:
         """DTensor gives a dimension one mesh axis, and only one that divides it."""
-        axes = [tuple(axis) if isinstance(axis, list) else axis for axis in json.loads(text)]
         specs: list[str | None] = []
         for axis, size in zip(axes, tensor.shape, strict=True):
             names = [] if axis == FREE else [n for n in names_in(axis) if self._sizes[n] > 1]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import string
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +9,6 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from ....sharding import Axes
 from ...aliases import Tensor
 from ...passes.ops import Rules
 from .. import _compat
@@ -29,9 +27,6 @@ class DTensorFunctionalizer(Functionalizer):
     def __init__(self, layouts: Propagation, *args: Any) -> None:
         super().__init__(*args)
         self._layouts = layouts
-
-    def constrain(self, tensor: tf.Tensor, axes: Axes) -> tf.Tensor:
-        return _compat.mark(tensor, json.dumps(axes))
 
     def barrier(self, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
         # DTensor drops control dependencies, but not a choice between two equal values.
