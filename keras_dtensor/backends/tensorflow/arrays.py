@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -186,3 +187,14 @@ def to_numpy(array: tf.Tensor) -> np.ndarray:
         return np.array(array.numpy())
     shape, read = source(array, array.dtype.as_numpy_dtype)
     return read(blocks.whole(shape))
+
+
+@contextlib.contextmanager
+def default_mesh(mesh: dtensor.Mesh) -> Iterator[None]:
+    """TensorFlow's own scope stays in force if an exception passes through it."""
+    scope = dtensor.default_mesh(mesh)
+    scope.__enter__()
+    try:
+        yield
+    finally:
+        scope.__exit__(None, None, None)

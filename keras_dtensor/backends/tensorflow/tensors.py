@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -61,7 +61,7 @@ def resharded(tensor: Tensor, target: Target) -> Tensor | None:
     mesh = target.native.mesh
     if dtensor.fetch_layout(tensor).mesh != mesh or tensor.dtype == tf.string:
         return None
-    with _default_mesh(mesh):
+    with arrays.default_mesh(mesh):
         result = dtensor.relayout(tensor, target.native)
     given = dtensor.fetch_layout(result)
     if given == target.native:
@@ -82,7 +82,7 @@ def constrained(tensor: Tensor, mesh: Mesh, axes: Axes, given: LayoutLike) -> Te
     theirs = target(layout, given).native
     pairs = zip(axes, theirs.sharding_specs, strict=True)
     specs = [dtensor.MATCH if axis == FREE else spec for axis, spec in pairs]
-    with _default_mesh(theirs.mesh):
+    with arrays.default_mesh(theirs.mesh):
         if _is_drawn(tensor):  # drawn shard by shard, its values would depend on the mesh
             tensor = dtensor.relayout(tensor, dtensor.Layout.replicated(theirs.mesh, len(axes)))
         return dtensor.relayout(tensor, dtensor.Layout(specs, theirs.mesh))
@@ -142,15 +142,4 @@ def on_mesh(mesh: Mesh | None, given: MeshLike = None) -> contextlib.AbstractCon
     if mesh is None:
         return tf.device(None)
     is_own = isinstance(given, dtensor.Mesh)
-    return _default_mesh(given if is_own else target(Layout((), mesh)).native.mesh)
-
-
-@contextlib.contextmanager
-def _default_mesh(mesh: dtensor.Mesh) -> Iterator[None]:
-    """TensorFlow's own scope stays in force if an exception passes through it."""
-    scope = dtensor.default_mesh(mesh)
-    scope.__enter__()
-    try:
-        yield
-    finally:
-        scope.__exit__(None, None, None)
+    return arrays.default_mesh(given if is_own else target(Layout((), mesh)).native.mesh)

@@ -175,14 +175,14 @@ def _has_collectives(mesh: Mesh) -> bool:
 
 
 def _attempt(mesh: dtensor.Mesh, call: Function, inputs: list[Array]) -> list[Array]:
-    with dtensor.default_mesh(mesh):  # which does not survive an exception
-        try:
+    try:
+        with arrays.default_mesh(mesh):
             outputs = call(inputs)
             _compat.wait()
             return outputs
-        except tf.errors.OpError as error:
-            fault = error.message.split("<unknown>")[0]  # the rest is the whole program
-    raise EngineError(f"the dtensor engine can't run this step: {fault:.800}")
+    except tf.errors.OpError as error:
+        fault = error.message.split("<unknown>")[0]  # the rest is the whole program
+        raise EngineError(f"the dtensor engine can't run this step: {fault:.800}") from None
 
 
 def _specs(layout: Layout) -> Specs:
