@@ -19,8 +19,8 @@ from keras_dtensor.backends.tensorflow.programs import GraphProgram
 from keras_dtensor.backends.tensorflow.tracer import GraphTrace
 from keras_dtensor.backends.tensorflow.xla_executor import BridgedExecutor
 from keras_dtensor.backends.tensors import Tensors
-from keras_dtensor.backends.xla.arrays import XlaStore
 from keras_dtensor.backends.xla.executor import XlaExecutor, XlaProgram
+from keras_dtensor.backends.xla.stores import XlaStore
 
 ADAPTERS: list[Callable[[str, int | None], protocols.Backend]] = [jax.Adapter, tensorflow.Adapter]
 STORES: list[Kind[Store]] = [XlaStore, stores.VisibleStore, stores.WorkingStore, stores.RemoteStore]

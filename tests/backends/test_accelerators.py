@@ -19,7 +19,7 @@ def test_jax_orders_accelerators_by_topology_unless_the_user_did(platform, monke
     monkeypatch.setattr(arrays, "devices", lambda: fakes)
     monkeypatch.setattr(arrays.jax.sharding, "Mesh", lambda grid, _: [d.id for d in grid.flat])
     monkeypatch.setattr(
-        arrays.mesh_utils,
+        arrays.topology.mesh_utils,
         "create_device_mesh",
         lambda shape, devices, **_: np.reshape(devices[::-1], shape),
     )

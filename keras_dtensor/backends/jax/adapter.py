@@ -20,9 +20,9 @@ from ..passes.graph import Graph
 from ..protocols import Batch, Program, Spec, StepFunction
 from ..storage import transfer
 from ..storage.cell import Cell
-from ..xla import _compat, arrays, debugging, settings
-from ..xla.arrays import XlaStore
+from ..xla import _compat, arrays, cache, debugging
 from ..xla.executor import XlaExecutor
+from ..xla.stores import XlaStore
 from . import attention, stages, to_graph, tracer
 
 
@@ -46,7 +46,7 @@ class Adapter:
             )
         coordinator = cluster.job.servers[0] if cluster.job else None
         arrays.start("cpu" if virtual_cpus else None, virtual_cpus, coordinator)
-        settings.start_cache()
+        cache.start()
 
     def device_count(self) -> int:
         return len(arrays.devices())
@@ -117,7 +117,7 @@ class Adapter:
 
     def shutdown(self) -> None:
         jax.clear_caches()
-        settings.stop_cache()
+        cache.stop()
 
 
 @contextmanager

@@ -57,12 +57,12 @@ class Adapter:
 
     def _start_xla(self) -> None:
         from ..xla import arrays as xla_arrays
-        from ..xla import settings
+        from ..xla import cache
 
         platform = arrays.device_type().lower()
         cpus = arrays.local_device_count() if platform == "cpu" else None
         xla_arrays.start(platform, cpus, cluster.job.spare if cluster.job else None)
-        settings.start_cache()
+        cache.start()
 
     def device_kind(self) -> str:
         return arrays.device_type().lower()
@@ -83,7 +83,7 @@ class Adapter:
             return Cell(spec, layout, RemoteStore, source, identity)
         if self.engines[0] == "dtensor":
             return Cell(spec, layout, working_kind(spec.shape, layout), source, identity)
-        from ..xla.arrays import XlaStore
+        from ..xla.stores import XlaStore
 
         return Cell(spec, layout, XlaStore, source, identity)
 
@@ -155,9 +155,9 @@ class Adapter:
     def shutdown(self) -> None:
         _compat.clear_kernels()
         if "xla" in self.engines:
-            from ..xla import settings
+            from ..xla import cache
 
-            settings.stop_cache()
+            cache.stop()
 
 
 def _compile(engine: str, step: PureStep, batch: Batch) -> Program:

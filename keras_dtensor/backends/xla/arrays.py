@@ -4,27 +4,24 @@ from __future__ import annotations
 
 import functools
 import math
-import weakref
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
 
 import jax
 import numpy as np
-from jax.experimental import mesh_utils
 from jax.sharding import NamedSharding, PartitionSpec
 
 from ... import cluster
 from ...cluster.environment import Address
-from ...sharding import Axes, Layout, LayoutError, Mesh, blocks
+from ...sharding import Axes, Layout, Mesh, blocks
 from ...sharding.blocks import Shard, Source
 from ...sharding.layout import Shape
-from ...sharding.mesh import Device, usual_batch_axis
+from ...sharding.mesh import Device
 from ...sharding.sites import Site
 from ..aliases import ArrayLike, DTypeLike
-from ..protocols import FREE, Spec
+from ..protocols import FREE
 from ..storage import transfer
-from . import _compat, debugging, fences, hosts, threads
+from . import _compat, fences, hosts, threads, topology
 
 # An array of up to this many values goes to all its devices in one call.
 SMALL_SIZE = 2**18
@@ -78,25 +75,8 @@ def jax_mesh(mesh: Mesh) -> jax.sharding.Mesh:
     chosen = [available[n] for n in mesh.pick(platform, list(map(hosts.owner, available)))]
     # TPU hosts share one interconnect; GPU hosts don't, and `pick` has allowed for that.
     if mesh.devices is None and (platform == "tpu" or (platform == "gpu" and not cluster.job)):
-        return jax.sharding.Mesh(_by_topology(mesh, chosen), mesh.axis_names)
+        return jax.sharding.Mesh(topology.arrange(mesh, chosen), mesh.axis_names)
     return jax.sharding.Mesh(np.reshape(chosen, mesh.sizes), mesh.axis_names)
-
-
-def _by_topology(mesh: Mesh, chosen: list[jax.Device]) -> np.ndarray:
-    slices = len({getattr(device, "slice_index", 0) for device in chosen})
-    if slices == 1:
-        return mesh_utils.create_device_mesh(mesh.sizes, chosen, allow_split_physical_axes=True)
-    batch = usual_batch_axis(mesh)
-    if mesh.shape[batch] % slices:
-        raise LayoutError(
-            f'the axis "{batch}" of {mesh} must span the {slices} TPU slices. Make its size a '
-            f"multiple of {slices}."
-        )
-    between = [slices if name == batch else 1 for name in mesh.axis_names]
-    inside = [size // parts for size, parts in zip(mesh.sizes, between, strict=True)]
-    return mesh_utils.create_hybrid_device_mesh(
-        inside, between, chosen, allow_split_physical_axes=True
-    )
 
 
 @functools.cache
@@ -166,51 +146,3 @@ def _in_one_order(shards: list[jax.Shard]) -> list[jax.Shard]:
 def _to_host(data: jax.Array) -> np.ndarray:
     # JAX keeps the host copy of an accelerator's array for as long as that array lives.
     return np.asarray(data if _platform == "cpu" else jax.device_put(data, may_alias=False))
-
-
-class _Lease:
-    def call(self, fetch: Callable[[], np.ndarray]) -> np.ndarray:
-        return fetch()
-
-
-class XlaStore:
-    """A cell's value as a padded `jax.Array`. Programs swap `array` at each step."""
-
-    def __init__(self, spec: Spec, layout: Layout, identity: object) -> None:
-        (self._shape, self._dtype), self._layout = spec, layout
-        self.array: Any = None
-        # Alive while a snapshot reads `array`.
-        self._lease: weakref.ref[_Lease] | None = None
-
-    def fill(self, source: Source) -> None:
-        self.array, self._lease = from_shards(self._shape, self._layout, source, self._dtype), None
-        if self.array.dtype != self._dtype:
-            self.array = self.array.astype(self._dtype).block_until_ready()
-
-    def snapshot(self, rounded: bool, frozen: bool) -> list[Shard]:
-        if not frozen:
-            with jax.enable_x64(True):
-                return self._shards(self.array.astype("bfloat16") if rounded else self.array.copy())
-        lease = (self._lease and self._lease()) or _Lease()
-        self._lease = weakref.ref(lease)
-        return [s._replace(fetch=functools.partial(lease.call, s.fetch)) for s in self.shards()]
-
-    def surrender(self) -> jax.Array:
-        """An array for a step to overwrite: a copy, if a snapshot still needs this one."""
-        if self._lease is None or debugging.forbidden():  # a checked step works on copies
-            return self.array
-        lease, self._lease = self._lease(), None
-        return self.array if lease is None else self.array.copy()
-
-    def shards(self) -> list[Shard]:
-        return self._shards(self.array)
-
-    def _shards(self, array: jax.Array) -> list[Shard]:
-        mesh = self._layout.mesh
-        if not isinstance(mesh, Site):
-            return shards(array)
-        # Even if they are all in one process, the others may ask for them.
-        return transfer.owned(self._shape, self._layout, fetchers(array, mesh), owners(mesh))
-
-    def release(self) -> None:
-        self.array = None

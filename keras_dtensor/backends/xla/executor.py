@@ -23,8 +23,9 @@ from ..execution import Executable, Feeder, Ports
 from ..protocols import Batch, Input, PureStep, Spec
 from ..storage.cell import Cell
 from . import _compat, arrays, constraints, debugging, hosts, rows
-from .arrays import XlaStore, pad, sharding
+from .arrays import pad, sharding
 from .settings import options
+from .stores import XlaStore
 
 # Enough to keep the devices busy, and few enough that Ctrl-C is prompt and memory is bounded.
 STEPS_IN_FLIGHT = 2
