@@ -93,6 +93,12 @@ def exchange(
     )
 
 
+def count_compiles(change: int) -> None:
+    """Add 1 as a compile begins and -1 as it ends. Meanwhile, this process is not called stuck."""
+    if _client:
+        _client.count_compiles(change)
+
+
 def note_error(error: BaseException) -> None:
     """Record `error` as the cause to name if the job ends before it is next in step."""
     if _client:

@@ -39,7 +39,7 @@ class Client:
         self.noted: tuple[str, str] | None = None
         self._on_verdict = on_verdict
         self._changed = threading.Condition()
-        self._count = 0
+        self._count = self._compiles = 0
         self._unreported: list[str] = []
         self._values: dict[str, list[Json]] = {}
         # For each reason to halt: gates passed, and the gate agreed on (None while being agreed).
@@ -60,6 +60,10 @@ class Client:
         with self._changed:
             self._count += 1
             self._unreported.append(label)
+
+    def count_compiles(self, change: int) -> None:
+        with self._changed:
+            self._compiles += change
 
     def note_error(self, error: BaseException) -> None:
         """Tell the coordinator, once, of an error that may yet be handled."""
@@ -126,7 +130,8 @@ class Client:
     def _post(self, message: Message) -> None:
         with self._changed:  # keeps the lines in the order of their labels
             began, self._unreported = self._unreported, []
-            self._loop.call_soon_threadsafe(self._write, wire.encode(message | {"began": began}))
+            line = wire.encode(message | {"began": began, "compiling": self._compiles > 0})
+            self._loop.call_soon_threadsafe(self._write, line)
 
     def _write(self, line: bytes) -> None:
         if not self._writer.is_closing():

@@ -18,6 +18,9 @@ from . import wire
 from .errors import processes
 from .wire import Json, Message
 
+# The others wait this much longer for a process that compiles. XLA itself may wait for good.
+COMPILE_SECONDS = 3600.0
+
 
 @dataclass
 class Member:
@@ -29,6 +32,8 @@ class Member:
     heard: float = field(default_factory=time.monotonic)
     # When it last began an operation, or was level with the foremost process.
     kept_up: float = field(default_factory=time.monotonic)
+    # The seconds since then that it has spent compiling.
+    compiled: float = 0.0
 
 
 class Coordinator:
@@ -92,7 +97,9 @@ class Coordinator:
 
     def _hear(self, rank: int, message: Message) -> None:
         member = self.members[rank]
-        member.heard = time.monotonic()
+        before, member.heard = member.heard, time.monotonic()
+        if message.get("compiling"):
+            member.compiled += member.heard - before
         if "failed" in message:
             self._end(self._with_cause(f"process {rank} {message['failed']}"))
         for label in message.get("began", ()):
@@ -131,7 +138,7 @@ class Coordinator:
                 "calls with the same data, unless that is wrapped in kd.per_process."
             )
         member.count += 1
-        member.kept_up = member.heard
+        member.kept_up, member.compiled = member.heard, 0.0
 
     def _collect(self, rank: int, key: str, value: Json) -> None:
         self._given[key][rank] = value
@@ -175,9 +182,10 @@ class Coordinator:
         for rank, member in members:
             position = member.count - self._behind
             if position == len(self._ahead):
-                member.kept_up = now
+                member.kept_up, member.compiled = now, 0.0
                 continue
             label, first = self._ahead[position]
+            is_late = member.kept_up + min(member.compiled, COMPILE_SECONDS) < limit
             if member.done:
                 self._end(
                     self._with_cause(
@@ -185,10 +193,11 @@ class Coordinator:
                         "Every process must make the same calls."
                     )
                 )
-            elif member.kept_up < limit and member.heard > now - 1 - self._size / 50:
+            elif is_late and member.heard > now - 1 - self._size / 50:
+                how = "stuck compiling" if member.compiled > COMPILE_SECONDS else "stuck"
                 self._end(
                     self._with_cause(
-                        f"process {rank} is stuck: process {first} waits for it at {label} "
+                        f"process {rank} is {how}: process {first} waits for it at {label} "
                         f"(timeout={self._timeout:g}). If it is only slow, raise timeout= in "
                         "kd.initialize()."
                     )

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from keras_dtensor.cluster import ClusterError, ports
+from keras_dtensor.cluster import ClusterError, coordinator, ports
 from keras_dtensor.cluster.client import Client
 from keras_dtensor.cluster.environment import Address, Cluster
 
@@ -105,3 +105,22 @@ def test_an_error_that_all_got_over_is_not_blamed_later():
 
     for result in in_threads(work, range(2)):
         assert result.startswith("the processes are out of step")
+
+
+@pytest.mark.parametrize(
+    ("compiles", "allowed", "verdict"),
+    [(1, 60, None), (0, 60, "process 1 is stuck: "), (1, 0.2, "process 1 is stuck compiling")],
+)
+def test_a_process_that_compiles_may_keep_the_others_waiting(
+    monkeypatch, compiles, allowed, verdict
+):
+    def work(client, rank):
+        if rank == 1:
+            client.count_compiles(compiles)
+            client.await_verdict(4)
+            client.count_compiles(-compiles)
+        client.exchange("a step", None)
+
+    monkeypatch.setattr(coordinator, "COMPILE_SECONDS", allowed)
+    result = in_threads(work, range(2), timeout=3)[0]
+    assert result is None if verdict is None else verdict in result

@@ -4,10 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import os
+import pathlib
 
 import jax
 import platformdirs
 from jax.experimental.compilation_cache import compilation_cache
+
+from ... import cluster
+from .arrays import devices
+from .job_cache import JobCache, _compat
 
 # When the cache is larger, the programs that were used least recently go.
 CACHE_BYTES = 2**32
@@ -23,18 +28,34 @@ def start() -> None:
         _set("jax_enable_compilation_cache", False)
     elif not jax.config.jax_compilation_cache_dir:
         folder = platformdirs.user_cache_path("keras_dtensor", appauthor=False) / "xla"
-        try:
-            folder.mkdir(0o700, parents=True, exist_ok=True)  # its files are run as code
-        except OSError:
-            return  # a read-only home only makes starting slower
-        _set("jax_compilation_cache_dir", str(folder))
-        for name, value in (
-            ("jax_compilation_cache_max_size", CACHE_BYTES),
-            ("jax_persistent_cache_min_compile_time_secs", CACHED_SECONDS),
-        ):
-            if name.upper() not in os.environ:
-                _set(name, value)
+        if _make(folder):
+            _set("jax_compilation_cache_dir", str(folder))
+            _default("jax_compilation_cache_max_size", CACHE_BYTES)
+            _default("jax_persistent_cache_min_compile_time_secs", CACHED_SECONDS)
+    if cluster.size() > 1 and (platform := devices()[0].platform) != "cpu":
+        _start_in_job(platform)
     compilation_cache.reset_cache()
+
+
+def _start_in_job(platform: str) -> None:
+    place = jax.config.jax_enable_compilation_cache and jax.config.jax_compilation_cache_dir
+    is_bucket = "://" in str(place)
+    folder = pathlib.Path(place, "jobs") if place and not is_bucket else None
+    limit = jax.config.jax_compilation_cache_max_size
+    cache = JobCache(folder if folder and _make(folder) else None, limit, platform == "gpu")
+    if not is_bucket:  # there, every process finds what process 0 wrote
+        _SETTINGS.enter_context(_compat.installed(cache))
+    # XLA's cache of autotuning has one writer too, and its path would be part of every key.
+    if jax.config.jax_persistent_cache_enable_xla_caches == "xla_gpu_per_fusion_autotune_cache_dir":
+        _default("jax_persistent_cache_enable_xla_caches", "none")
+
+
+def _make(folder: pathlib.Path) -> bool:
+    try:
+        folder.mkdir(0o700, parents=True, exist_ok=True)  # its files are run as code
+    except OSError:
+        return False  # a read-only home only makes starting slower
+    return True
 
 
 def stop() -> None:
@@ -45,3 +66,8 @@ def stop() -> None:
 def _set(name: str, value: object) -> None:
     _SETTINGS.callback(jax.config.update, name, getattr(jax.config, name))
     jax.config.update(name, value)
+
+
+def _default(name: str, value: object) -> None:
+    if name.upper() not in os.environ:
+        _set(name, value)

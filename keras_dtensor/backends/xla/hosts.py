@@ -15,6 +15,7 @@ from . import _compat
 
 # On TPUs, JAX numbers processes by their place in the pod, whatever it was told.
 _ranks = {0: 0}
+_COMPILE_EVENT = "/jax/core/compile/backend_compile_duration"
 
 
 class Turn:
@@ -48,6 +49,7 @@ def tpu_pod() -> Found | None:
 
 
 def join(job: cluster.Job, coordinator: Address) -> None:
+    report_compiling()
     if not jax.distributed.is_initialized():
         if _compat.has_started():
             raise RuntimeError(
@@ -67,6 +69,18 @@ def join(job: cluster.Job, coordinator: Address) -> None:
             coordinator_bind_address=str(coordinator),
         )
         _compat.bind_cpu_collectives(job.host)
+
+
+@functools.cache
+def report_compiling() -> None:
+    """From now on, tell the coordinator while XLA compiles, which may outlast any timeout."""
+
+    def note(change: int, event: str, *_: object, **__: object) -> None:
+        if event == _COMPILE_EVENT:
+            cluster.count_compiles(change)
+
+    jax.monitoring.register_scalar_listener(functools.partial(note, 1))
+    jax.monitoring.register_event_duration_secs_listener(functools.partial(note, -1))
 
 
 def learn_ranks(platform: str) -> None:

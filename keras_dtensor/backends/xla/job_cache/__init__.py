@@ -1,0 +1,93 @@
+"""A job's compile cache, in which all processes find a program or none does.
+
+In JAX's own, only process 0 writes, and a reader gives up on its lock after 10 s. On GPUs, a
+process that then compiles waits for good for the others' share of the autotuning.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pathlib
+import secrets
+
+from .... import cluster
+from ....cluster import ClusterError
+
+# The newest entries that a job considers, which bounds the messages about them.
+MAX_ENTRIES = 4096
+
+
+class JobCache:
+    """Gives only the entries that every process had when the job began, and takes no lock.
+
+    Every process makes one, together. A process without a `folder` has no entries. An entry's name
+    ends in the run that wrote it, so that programs of different autotunings are never mixed.
+    """
+
+    def __init__(self, folder: pathlib.Path | None, max_bytes: int, must_load: bool) -> None:
+        self.folder, self._must_load = folder, must_load
+        own = _trimmed(folder, max_bytes) if folder else []
+        offer = secrets.token_hex(8), own[:MAX_ENTRIES]
+        self._run, names = cluster.of_process_0("opening the compile cache", offer)
+        held = set(_names_in(folder)) if folder else set()  # now that the others have trimmed too
+        lacking = sum(1 << n for n, name in enumerate(names) if name not in held)
+        for theirs in cluster.exchange("comparing the compile caches", f"{lacking:x}"):
+            lacking |= int(theirs, 16)
+        common = [name for n, name in enumerate(names) if not lacking >> n & 1]
+        self._entries = {name.rpartition(".")[0]: name for name in reversed(common)}
+
+    def get(self, key: str) -> bytes | None:
+        if self.folder is None or key not in self._entries:
+            return None
+        path = self.folder / self._entries[key]
+        with contextlib.suppress(OSError):
+            os.utime(path)
+        return path.read_bytes()
+
+    def put(self, key: str, value: bytes) -> None:
+        if self.folder is None or (path := self.folder / f"{key}.{self._run}").exists():
+            return
+        partial = path.with_name(f".{path.name}")
+        # Of the processes that share a folder, the first writes.
+        with contextlib.suppress(FileExistsError):
+            with partial.open("xb") as file:
+                file.write(value)
+            partial.replace(path)
+
+    def missed(self, key: str) -> None:
+        """JAX has no program for `key`, and is about to compile one."""
+        if self.folder is None or (name := self._entries.pop(key, None)) is None:
+            return
+        with contextlib.suppress(OSError):
+            (self.folder / name).unlink()
+        if self._must_load:
+            raise ClusterError(
+                f"can't load {self.folder / name} from the compile cache: it is damaged, or was "
+                "deleted while the job ran. The other processes have loaded theirs, so they can't "
+                "compile it with this one. Start the job again."
+            )
+
+
+def _names_in(folder: pathlib.Path) -> list[str]:
+    try:
+        return os.listdir(folder)
+    except OSError:
+        return []
+
+
+def _trimmed(folder: pathlib.Path, max_bytes: int) -> list[str]:
+    """The whole entries, last used first, after deleting those past `max_bytes`, unless -1."""
+    found = {}
+    for name in _names_in(folder):
+        with contextlib.suppress(OSError):
+            found[name] = (folder / name).stat()
+    kept, total = [], 0
+    for name in sorted(found, key=lambda name: -found[name].st_mtime_ns):
+        total += found[name].st_size
+        if 0 <= max_bytes < total:
+            with contextlib.suppress(OSError):
+                (folder / name).unlink()
+        elif not name.startswith("."):
+            kept.append(name)
+    return kept
