@@ -21,6 +21,8 @@ from .errors import ClusterError, raised
 from .wire import Json, Message
 
 _NOTED = "_dtensor_noted"
+# A stale name, or a Service with no pod yet, may never answer. The name is then looked up again.
+CONNECT_SECONDS = 20.0
 
 
 class Client:
@@ -46,8 +48,11 @@ class Client:
         self._passed: collections.Counter[str] = collections.Counter()
         self._halts: dict[str, int | None] = {}
         self._left = False
-        self._coordinator = Coordinator(cluster.size, timeout) if cluster.rank == 0 else None
-        listener = ports.listen(cluster.coordinator) if self._coordinator else None
+        self._coordinator, listener = None, None
+        if cluster.rank == 0:
+            self._coordinator = Coordinator(cluster.size, timeout, str(cluster.coordinator))
+            ports.await_name(cluster.coordinator, timeout)
+            listener = ports.listen(cluster.coordinator)
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="keras_dtensor", daemon=True).start()
         joining = asyncio.run_coroutine_threadsafe(self._join(listener, about), self._loop)
@@ -141,19 +146,25 @@ class Client:
         cluster = self.cluster
         if self._coordinator and listener:
             await self._coordinator.listen(listener)
-        hello = wire.encode({"rank": cluster.rank, "size": cluster.size, "about": about})
+        address = ports.reach(listener) if listener else cluster.coordinator
+        hello = {"rank": cluster.rank, "size": cluster.size}
         answer, cause = None, "no answer"
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self.timeout) as deadline:
                 while answer is None:
                     try:
-                        reader, self._writer = await asyncio.open_connection(
-                            *cluster.coordinator, limit=wire.MAX_MESSAGE_BYTES
-                        )
+                        async with asyncio.timeout(CONNECT_SECONDS):
+                            reader, self._writer = await asyncio.open_connection(
+                                *address, limit=wire.MAX_MESSAGE_BYTES
+                            )
+                    except TimeoutError:
+                        cause = "no answer"
                     except OSError as error:
                         cause = os.strerror(e) if (e := error.errno or 0) > 0 else str(error)
                     else:
-                        self._writer.write(hello)
+                        # Through a Service or a proxy, the coordinator sees another address.
+                        own = {"host": ports.host_of(self._writer.get_extra_info("sockname"))}
+                        self._writer.write(wire.encode(hello | {"about": about | own}))
                         # The coordinator's own deadline comes first, and it knows who is absent.
                         when = deadline.when()
                         deadline.reschedule(self._loop.time() + self.timeout + 2)

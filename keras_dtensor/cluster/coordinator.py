@@ -14,7 +14,7 @@ import socket
 import time
 from dataclasses import dataclass, field
 
-from . import wire
+from . import ports, wire
 from .errors import processes
 from .wire import Json, Message
 
@@ -37,8 +37,9 @@ class Member:
 
 
 class Coordinator:
-    def __init__(self, size: int, timeout: float) -> None:
-        self._size, self._timeout = size, timeout
+    def __init__(self, size: int, timeout: float, place: str) -> None:
+        self._size, self._timeout, self._place = size, timeout, place
+        self._deadline = time.monotonic() + timeout
         self.members: dict[int, Member] = {}
         self._over = False
         # The operations that some have begun and others not, each with the first to begin it.
@@ -53,7 +54,6 @@ class Coordinator:
         self._server = await asyncio.start_server(
             self._serve, sock=listener, limit=wire.MAX_MESSAGE_BYTES, backlog=self._size
         )
-        self._place = "{}:{}".format(*listener.getsockname())
         self._watcher = asyncio.create_task(self._watch())
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -66,8 +66,7 @@ class Coordinator:
             writer.write(wire.encode({"end": fault}))
             self._end(fault)
             return
-        host = writer.get_extra_info("peername")[0]
-        self.members[rank] = Member(writer, hello["about"] | {"host": host})
+        self.members[rank] = Member(writer, hello["about"])
         if len(self.members) == self._size:
             self._begin()
         while (message := await wire.receive(reader)) is not None:
@@ -87,7 +86,7 @@ class Coordinator:
     def _begin(self) -> None:
         self._server.close()  # the engine's own coordinator takes the port over
         members = [self.members[rank] for rank in range(self._size)]
-        own = (member.writer.get_extra_info("sockname")[0] for member in members)
+        own = (ports.host_of(member.writer.get_extra_info("sockname")) for member in members)
         outward = next((host for host in own if not _is_loopback(host)), None)
         for member in members:
             member.heard = member.kept_up = time.monotonic()
@@ -150,7 +149,6 @@ class Coordinator:
             self._tell({"values": [key, list(texts), which]})
 
     async def _watch(self) -> None:
-        deadline = time.monotonic() + self._timeout
         interval = wire.report_interval(self._size)
         while not self._over:
             before = time.monotonic()
@@ -160,12 +158,12 @@ class Coordinator:
             if len(self.members) == self._size:
                 self._tell({})
                 self._judge()
-            elif time.monotonic() > deadline:
+            elif time.monotonic() > self._deadline:
                 absent = sorted(set(range(self._size)) - self.members.keys())
                 self._end(
                     f"{processes(absent)} did not arrive at {self._place} within "
                     f"{self._timeout:g} s. Check that all {self._size} were started and can reach "
-                    "that address, or raise timeout=."
+                    "that address, and that it leads to process 0, or raise timeout=."
                 )
 
     def _judge(self) -> None:
