@@ -98,7 +98,8 @@ class Reader:
 
     def _open(self, path: str, shape: tuple[int, ...], dtype: str, damage: str) -> Any:
         if path not in self._opened:
-            array = zarr.open_array(self._folder / path).result()
+            (folder := self._folder / path).revalidate()
+            array = zarr.open_array(folder).result()
             if (array.shape, array.dtype.name) != (shape, dtype):
                 raise DamagedError(
                     f"{damage} ({path} is not the {dtype} {shape} that the manifest lists)."

@@ -29,6 +29,9 @@ Json: TypeAlias = Any
 _MISREAD = {"": r"\\|\.__lock(?=/|$)|[\ud800-\udfff]", "s3": r"[\ud800-\udfff]"}
 _MISREAD_IN_URL = r"%[0-9a-fA-F]{2}|[\ud800-\udfff]"
 
+_MOUNTS = "/proc/self/mounts"
+_NETWORK_KINDS = r"nfs.*|cifs|smb.*|fuse(\..*)?|9p|virtiofs|afs|beegfs|ceph|gpfs|lustre|wekafs"
+
 
 @functools.cache
 def tensorstore() -> tuple[ModuleType, Context]:
@@ -95,9 +98,37 @@ class Folder:
                 f"can't open {self}: {reason(error)}. Give a path, or a gs:// or s3:// URL."
             ) from None
 
+    def is_on_network(self) -> bool:
+        """Whether it is on a file system that may show another host's files late."""
+        if self.scheme:
+            return False
+        try:
+            lines = os.fsdecode(pathlib.Path(_MOUNTS).read_bytes()).split("\n")
+        except OSError:
+            return True  # nothing tells
+        kinds = {
+            re.sub(r"\\([0-7]{3})", lambda escape: chr(int(escape[1], 8)), point): kind
+            for _, point, kind, *_ in (line.split(" ") for line in lines if line)
+        }
+        path = pathlib.PurePath(self.path)
+        kind = next((kinds[str(p)] for p in (path, *path.parents) if str(p) in kinds), "")
+        return re.fullmatch(_NETWORK_KINDS, kind) is not None
+
+    def revalidate(self, name: str = "") -> None:
+        """If a path seems absent, make an NFS client ask its server again.
+
+        It remembers a miss for up to a minute, or until the folder above is opened.
+        """
+        if self.scheme or os.path.lexists(path := pathlib.Path(self.path, name)):
+            return
+        for parent in reversed(path.parents):
+            with contextlib.suppress(OSError):
+                os.close(os.open(parent, os.O_RDONLY | os.O_DIRECTORY))
+
     def read(self, name: str, limit: int = 2**20) -> bytes | None:
         """A file's bytes, or None if there is no such file. Past `limit`, an `OverflowError`."""
         store = self._store
+        self.revalidate(name)
 
         def attempt() -> KvStore.ReadResult:
             try:
@@ -125,6 +156,7 @@ class Folder:
     def find(self, pattern: str) -> list[str]:
         """The files and folders that match a glob such as "*/data-*/*"."""
         if not self.scheme:
+            self.revalidate()
             return sorted(_glob(self.path, pattern.split("/")))
         depth, store = pattern.count("/") + 1, self._store
         listed = retried(f"list {self}", lambda: store.list().result())

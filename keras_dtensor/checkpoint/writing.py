@@ -25,8 +25,8 @@ from .storage import Folder
 
 # Chunks on their way to storage, which bounds the memory beside the snapshot.
 WRITES_IN_FLIGHT = 8
-# A network file system may take a moment to show another host's file.
-SHARING_SECONDS = 4.0
+# How long another host's file may take to show. NFS may cache a folder for 60 s, whatever is done.
+SHARING_SECONDS, NETWORK_SHARING_SECONDS = 4.0, 70.0
 
 
 def new_token(label: str) -> str:
@@ -58,7 +58,8 @@ def check_shared(folder: Folder) -> None:
     name = f".probe-{token}"
 
     def is_visible() -> bool:
-        deadline = time.monotonic() + SHARING_SECONDS
+        patience = NETWORK_SHARING_SECONDS if folder.is_on_network() else SHARING_SECONDS
+        deadline = time.monotonic() + patience
         while not (seen := name in folder.find(".probe-*")) and time.monotonic() < deadline:
             time.sleep(0.2)
         return seen
