@@ -26,9 +26,9 @@ def accelerators_initialized() -> bool:
 
 
 def memory_limit(device_type: str) -> int | None:
-    found = (
-        d.memory_limit for d in device_lib.list_local_devices() if d.device_type == device_type
-    )
+    # Without the running configuration, this would map GPU:0 to another GPU, and raise.
+    devices = device_lib.list_local_devices(context.get_config())
+    found = (device.memory_limit for device in devices if device.device_type == device_type)
     return min(found, default=0) or None
 
 

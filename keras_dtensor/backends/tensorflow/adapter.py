@@ -23,7 +23,7 @@ from ..execution import Executor, compile_whole
 from ..passes.graph import Graph
 from ..protocols import Batch, Program, PureStep, Spec, StepFunction
 from ..storage.cell import Cell
-from . import _compat, arrays, stages, to_graph, tracer
+from . import _compat, arrays, gpus, stages, to_graph, tracer
 from .dtensor.executor import DTensorExecutor
 from .patches import PATCHES
 from .programs import GraphProgram, GraphStep
@@ -41,7 +41,7 @@ class Adapter:
     tap = staticmethod(tracer.tap)
 
     def __init__(self, engine: str, virtual_cpus: int | None) -> None:
-        arrays.start(virtual_cpus)
+        arrays.start(virtual_cpus, with_jax=engine == "xla")
         self.engines: tuple[str, ...] = (engine,)
         if engine == "auto":
             on_cpus = arrays.device_type() == "CPU"
@@ -57,10 +57,12 @@ class Adapter:
 
     def _start_xla(self) -> None:
         from ..xla import arrays as xla_arrays
-        from ..xla import cache
+        from ..xla import cache, hosts
 
         platform = arrays.device_type().lower()
         cpus = arrays.local_device_count() if platform == "cpu" else None
+        if platform == "gpu":
+            hosts.take_gpus(gpus.chosen())
         xla_arrays.start(platform, cpus, cluster.job.spare if cluster.job else None)
         cache.start()
 
@@ -68,9 +70,15 @@ class Adapter:
         return arrays.device_type().lower()
 
     def device_memory(self) -> int | None:
-        return None if arrays.device_type() == "CPU" else _compat.memory_limit(arrays.device_type())
+        if arrays.device_type() == "CPU":
+            return None
+        if self.engines[0] == "xla":
+            return min(_xla_memory("bytes_limit")) or None
+        return _compat.memory_limit(arrays.device_type())
 
     def peak_memory(self) -> int | None:
+        if self.engines == ("xla",):
+            return max(_xla_memory("peak_bytes_in_use")) or None
         local = tf.config.list_logical_devices("GPU") if self.engines == ("dtensor",) else ()
         peaks = (tf.config.experimental.get_memory_info(device.name)["peak"] for device in local)
         return max(peaks, default=None)
@@ -170,6 +178,14 @@ def _compile(engine: str, step: PureStep, batch: Batch) -> Program:
     if batch.anchored is None:
         return compile_whole(executor, step, batch)
     return stages.compile_step(executor, engine, step, batch)
+
+
+def _xla_memory(figure: str) -> list[int]:
+    """Under XLA, the state and the step are in JAX's memory."""
+    import jax
+
+    local = jax.local_devices(backend=arrays.device_type().lower())
+    return [(device.memory_stats() or {}).get(figure, 0) for device in local]
 
 
 def _identity(variable: keras.Variable) -> Identity:

@@ -18,7 +18,7 @@ from ...sharding.layout import Shape, names_in
 from ...sharding.sites import Site
 from ..aliases import DTypeLike
 from ..storage import transfer
-from . import _compat, hosts
+from . import _compat, gpus, hosts
 
 LARGE_BLOCK = 2**24
 # Between the names of mesh axes that are merged.
@@ -30,7 +30,7 @@ origins: dict[str, Mesh] = {}
 _device_type = "CPU"
 
 
-def start(virtual_cpus: int | None) -> None:
+def start(virtual_cpus: int | None, with_jax: bool) -> None:
     global _device_type
     # With its combiner on, DTensor can return a variable's old value after an assignment.
     os.environ["DTENSOR_ENABLE_COMBINE_ALL_REDUCES_OPTIMIZATION"] = "0"
@@ -40,6 +40,8 @@ def start(virtual_cpus: int | None) -> None:
     if cluster.job and joining:
         hosts.describe(cluster.job)
     _device_type = "CPU" if virtual_cpus else dtensor.preferred_device_type()
+    if _device_type == "GPU":
+        gpus.configure(with_jax)
     if virtual_cpus and not _compat.has_started():
         cpu = tf.config.list_physical_devices("CPU")[0]
         logical = [tf.config.LogicalDeviceConfiguration()] * virtual_cpus

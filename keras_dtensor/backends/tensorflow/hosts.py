@@ -12,7 +12,7 @@ import tensorflow as tf
 from tensorflow.experimental import dtensor
 
 from ... import cluster
-from . import _compat
+from . import _compat, gpus
 
 # DTensor counts its own groups up from zero.
 _GROUP = 2**30
@@ -32,8 +32,7 @@ def describe(job: cluster.Job) -> None:
     os.environ["DTENSOR_CLIENT_ID"] = str(job.cluster.rank)
     os.environ["DTENSOR_HEARTBEAT_TIMEOUT_SECS"] = str(job.timeout)
     if job.gpus is not None:
-        present = tf.config.list_physical_devices("GPU")
-        tf.config.set_visible_devices([present[number] for number in job.gpus if present], "GPU")
+        gpus.take(job.gpus)
 
 
 def mesh(sizes: Mapping[str, int], owners: Sequence[int], local: Sequence[Any]) -> dtensor.Mesh:

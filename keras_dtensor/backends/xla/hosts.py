@@ -48,6 +48,13 @@ def tpu_pod() -> Found | None:
     return Found("JAX's TPU detection", size, rank, Address.parse(address, "the TPU pod"))
 
 
+def take_gpus(numbers: list[int] | None) -> None:
+    """Use only these GPUs, unless JAX has been told which."""
+    for name in ("jax_cuda_visible_devices", "jax_rocm_visible_devices"):
+        if numbers is not None and jax.config.values.get(name) == "all":
+            jax.config.update(name, ",".join(map(str, numbers)))
+
+
 def join(job: cluster.Job, coordinator: Address) -> None:
     report_compiling()
     if not jax.distributed.is_initialized():
@@ -58,11 +65,11 @@ def join(job: cluster.Job, coordinator: Address) -> None:
             )
         # That service swallows SIGTERM.
         jax.config.update("jax_enable_preemption_service", False)
+        take_gpus(job.gpus)
         jax.distributed.initialize(
             str(coordinator),
             job.cluster.size,
             job.cluster.rank,
-            job.gpus,
             cluster_detection_method="deactivate",
             initialization_timeout=job.timeout,
             heartbeat_timeout_seconds=job.timeout,
