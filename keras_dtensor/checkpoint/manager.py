@@ -131,8 +131,9 @@ class Manager:
         """Wait for the previous save, take a snapshot, and write it in the background."""
         self.wait()
         token = writing.new_token(f"saving step {step}")
+        allowed = self._baseline.allowed()
         taken = snapshot.take(
-            model, self._rounds, self._keeps_rest, extra, self._baseline.allowed()
+            model, self._rounds, self._keeps_rest, extra, allowed, outlives_steps=True
         )
         saved = taken.manifest
         saved.step, saved.run, saved.score, saved.fit = step, self._run, score, fit

@@ -19,7 +19,7 @@ from ..sharding.layout import Shape
 from ..variables.scopes import bare_path
 from ..variables.structure import Structure, walk
 from ..variables.variable import dtype_of, is_sharded, shape_of
-from . import divergence, manifest, places
+from . import divergence, manifest, places, room
 from .manifest import Manifest, Piece
 from .zarr import BFLOAT16
 
@@ -69,13 +69,17 @@ def take(
     keeps_rest: bool = False,
     extra: Mapping[str, np.ndarray] | None = None,
     allowed: Mapping[str, set[str]] | None = None,
+    outlives_steps: bool = False,
 ) -> Snapshot:
-    """Take a snapshot of the model, and of the callbacks' `extra` arrays, which are not copied."""
+    """Take a snapshot of the model, and of the callbacks' `extra` arrays, which are not copied.
+
+    `outlives_steps` is whether training goes on while it is written.
+    """
     structure = walk(model)
     if not structure.entries or not _compat.has_weights_or_needs_none(model):
         raise ValueError(f"{model.name} has no weights yet. Build it, or call it on a batch.")
     keys = {id(entry.variable): entry.key for entry in structure.entries}
-    taker = Taker(rounds, keeps_rest, watches=allowed is not None)
+    taker = Taker(rounds, keeps_rest, allowed is not None, room.on_devices(model), outlives_steps)
     for entry in structure.entries:
         variable = entry.variable
         dtype = variable.cell.dtype if is_sharded(variable) else dtype_of(variable)
@@ -113,10 +117,20 @@ def kind_of(optimizer: keras.Optimizer) -> str:
 class Taker:
     """Assigns variables to the arrays of a snapshot.
 
-    Every process lays the whole checkpoint out alike, and keeps only its own blocks.
+    Every process lays the whole checkpoint out alike, and keeps only its own blocks. Up to
+    `spare` bytes are copied on each device. The rest goes to the host: at once if the snapshot
+    `outlives_steps`, and otherwise as it is written.
     """
 
-    def __init__(self, rounds: bool, keeps_rest: bool, watches: bool = False) -> None:
+    def __init__(
+        self,
+        rounds: bool,
+        keeps_rest: bool,
+        watches: bool = False,
+        spare: float = 0,
+        outlives_steps: bool = False,
+    ) -> None:
+        self._spare, self._outlives_steps = spare, outlives_steps
         self.variables: list[manifest.Variable] = []
         self.findings: divergence.Findings = {}
         self._watched = divergence.ROLES if watches else ()
@@ -140,11 +154,20 @@ class Taker:
             self._pack(about, live, stored, keeps_rest, frozen)
             return
         drops_rest = rounded and not keeps_rest
-        shards = values if isinstance(values, list) else values.snapshot(drops_rest, frozen)
+        held, to_host = stored if drops_rest else dtype, False
+        if isinstance(values, list):
+            shards = values
+        elif frozen or self._reserve(values, held):
+            shards = values.snapshot(drops_rest, frozen)
+        else:
+            shards, to_host = values.shards(), self._outlives_steps
         own = []
         for number, (_, positions) in enumerate(blocks.distinct(s.where for s in shards)):
             shard = shards[positions[(len(self._arrays) + number) % len(positions)]]
             if (shard.process or 0) == cluster.rank():
+                if to_host:
+                    with np.errstate(all="ignore"):
+                        shard = shard._replace(fetch=shard.fetch().astype(held).view)
                 if about.role in self._watched:
                     shard = divergence.watched(self.findings, about.key, about.shape, shard)
                 own.append(shard)
@@ -152,6 +175,14 @@ class Taker:
         self._arrays.append(
             Unwritten(about.path, about.shape, size, stored, keeps_rest, frozen, own)
         )
+
+    def _reserve(self, cell: Cell, dtype: np.dtype) -> bool:
+        """Take the room for a copy on the devices, if there is enough."""
+        size = math.prod(cell.layout.shard_shape(cell.shape)) * dtype.itemsize
+        if size > self._spare:
+            return False
+        self._spare -= size
+        return True
 
     def _pack(
         self,

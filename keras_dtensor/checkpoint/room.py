@@ -1,0 +1,37 @@
+"""How much of a snapshot fits on the devices, beside the steps that run while it is written."""
+
+from __future__ import annotations
+
+import math
+
+import keras
+
+from .. import backends, cluster
+from ..training.session import session_of
+
+# Of a device's memory. The rest is lost between allocations, or holds the next batches.
+USABLE = 0.9
+
+
+def on_devices(model: keras.Layer) -> float:
+    """Bytes per device. Every process gets the same, since they make the copies together."""
+    told = cluster.exchange("the room for a snapshot", _own(model))
+    return min((room for room in told if room is not None), default=math.inf)
+
+
+def _own(model: keras.Layer) -> int | None:
+    session = session_of(model)
+    if session is None or not backends.is_running():
+        return None
+    plan, backend = getattr(session.state, "plan", None), backends.current()
+    figures = [compiled.program.memory_bytes() for compiled in session.programs.values()]
+    if plan and plan.estimate:
+        figures.append(plan.estimate.compiled_memory or plan.estimate.memory_bytes)
+    step = max(filter(None, figures), default=plan.bytes_per_device if plan else 0)
+    rooms = []
+    if plan and plan.memory_limit:
+        rooms.append(plan.memory_limit - step)
+    if memory := backend.device_memory():
+        # The peak covers other models, and an engine that tells nothing of its step.
+        rooms.append(int(USABLE * memory) - max(step, backend.peak_memory() or 0))
+    return min(rooms, default=None)
