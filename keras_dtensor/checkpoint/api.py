@@ -17,7 +17,7 @@ from ..training import api as training
 from . import directory, divergence, manifest, restoring, snapshot, writing
 from .errors import DamagedError
 from .reading import Checkpoint, Reader
-from .storage import Folder
+from .storage import Folder, Listing
 
 Path = str | os.PathLike[str]
 
@@ -69,9 +69,9 @@ def _check_place(folder: Folder) -> None:
 
 
 def _delete_other_data(folder: Folder, token: str) -> None:
-    for name in folder.find("data-*"):
-        if re.fullmatch(manifest.DATA_FOLDER, name) and name != f"data-{token}":
-            folder.delete(name)
+    listing = Listing(folder, "data-")
+    ours = (name for name in listing.find("data-*") if re.fullmatch(manifest.DATA_FOLDER, name))
+    listing.delete([name for name in ours if name != f"data-{token}"])
 
 
 def restore(

@@ -11,12 +11,13 @@ from . import manifest
 from .errors import CheckpointError, DamagedError
 from .manifest import ARRAY_NAME, DATA_FOLDER, STEP_FOLDER, Array, Manifest
 from .reading import Checkpoint
-from .storage import Folder
+from .storage import Folder, Listing
 
 # All that is ever deleted, besides manifests: arrays, and TensorStore's half-written manifests.
 _OURS = re.compile(
     rf"{STEP_FOLDER}/(?:{DATA_FOLDER}/{ARRAY_NAME}|{re.escape(manifest.NAME)}\..*__lock)"
 )
+_PROBE = re.compile(r"\.probe-[0-9a-f]{16}(\..*__lock)?")
 
 
 def name_of(step: int) -> str:
@@ -93,26 +94,27 @@ class Directory:
         self.manifests.pop(name, None)
         self.manifests[name] = added
 
-    def retain(self, count: int | None) -> None:
+    def retain(self, count: int | None, listing: Listing) -> None:
         """Keep the newest `count`, the best and the last finite one.
 
-        Manifests go first, so none is left dangling.
+        Manifests go first, so none is left dangling. `listing` may lack the newest.
         """
         ours, exact = list(self.manifests), {self.newest(), self.last_finite()}
         kept = {*ours[-count:], *exact, self.best()} if count else set(ours)
+        listing.delete([f"{name}/{manifest.NAME}" for name in ours if name not in kept])
         for name in ours:
             if name not in kept:
-                self.folder.delete(f"{name}/{manifest.NAME}")
                 del self.manifests[name]
             elif name not in exact and any(a.rest for a in self.manifests[name].arrays):
                 arrays = [dataclasses.replace(a, rest=None) for a in self.manifests[name].arrays]
                 rounded = dataclasses.replace(self.manifests[name], arrays=arrays)
                 manifest.write(self.folder / name, rounded)
                 self.manifests[name] = rounded
-        self.sweep()
+        self.sweep(listing)
 
-    def sweep(self) -> None:
+    def sweep(self, listing: Listing | None = None) -> None:
         """Delete the arrays that no manifest lists: those of dropped and of abandoned saves."""
+        listing = listing or Listing(self.folder)
         needed = {
             _from_top(name, path)
             for name, listed in self.manifests.items()
@@ -120,18 +122,17 @@ class Directory:
             for path in array.paths()
         }
         # A manifest that can't be read, or that someone else has just written, may need its data.
-        committed = {posixpath.dirname(p) for p in self.folder.find(f"step-*/{manifest.NAME}")}
+        committed = {posixpath.dirname(p) for p in listing.find(f"step-*/{manifest.NAME}")}
         unknown = committed - self.manifests.keys()
-        for path in self.folder.find("step-*/*__lock") + self.folder.find("step-*/data-*/*"):
-            if _OURS.fullmatch(path) and path not in needed and path.split("/")[0] not in unknown:
-                self.folder.delete(path)
-        for path in self.folder.find(".probe-*"):
-            if re.fullmatch(r"\.probe-[0-9a-f]{16}(\..*__lock)?", path):
-                self.folder.delete(path)
-        for path in set(self.folder.find("step-*/data-*")) - set(map(posixpath.dirname, needed)):
-            is_ours = re.fullmatch(f"{STEP_FOLDER}/{DATA_FOLDER}", path)
-            if is_ours and not (self.folder / path).find("*"):  # a save killed as it began
-                self.folder.delete(path)
+        unneeded = [
+            path
+            for path in listing.find("step-*/*__lock") + listing.find("step-*/data-*/*")
+            if _OURS.fullmatch(path) and path not in needed and path.split("/")[0] not in unknown
+        ]
+        listing.delete([*unneeded, *filter(_PROBE.fullmatch, listing.find(".probe-*"))])
+        others = set(listing.find("step-*/data-*")) - set(map(posixpath.dirname, needed))
+        ours = (path for path in others if re.fullmatch(f"{STEP_FOLDER}/{DATA_FOLDER}", path))
+        listing.delete([path for path in ours if not listing.names(path)])  # killed as they began
 
 
 def _from_top(name: str, path: str) -> str:

@@ -15,7 +15,7 @@ from .directory import Directory, name_of
 from .errors import CheckpointError, DamagedError
 from .manifest import Manifest, Score
 from .reading import Reader, in_every_process
-from .storage import Folder, Json
+from .storage import Folder, Json, Listing
 
 _AFRESH = "Start again with resume=False, or in another directory."
 
@@ -145,12 +145,14 @@ class Manager:
     def _write(self, taken: snapshot.Snapshot, token: str) -> None:
         directory, name = self.directory, name_of(taken.manifest.step)
         taken.manifest.sequence = directory.next_sequence()
-        writing.write(taken, directory.folder / name, token, directory.shareable(self._previous))
+        listing = Listing(directory.folder)
+        earlier = writing.Earlier(directory.shareable(self._previous), listing)
+        writing.write(taken, directory.folder / name, token, earlier)
         self._previous = name
 
         def tidy() -> None:
             directory.add(name, taken.manifest)
-            directory.retain(self._count)
+            directory.retain(self._count, listing)
 
         writing.in_process_0(f"{token} retention", tidy)
         self._note_divergence(taken.manifest)

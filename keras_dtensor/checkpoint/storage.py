@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import fnmatch
 import functools
 import os
@@ -12,6 +13,7 @@ import re
 import shutil
 import time
 import urllib.parse
+from collections.abc import Iterator, Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -155,49 +157,112 @@ class Folder:
 
     def find(self, pattern: str) -> list[str]:
         """The files and folders that match a glob such as "*/data-*/*"."""
-        if not self.scheme:
-            self.revalidate()
-            return sorted(_glob(self.path, pattern.split("/")))
-        depth, store = pattern.count("/") + 1, self._store
-        listed = retried(f"list {self}", lambda: store.list().result())
-        keys = [key.decode().split("/") for key in listed]
-        heads = {"/".join(parts[:depth]) for parts in keys if len(parts) >= depth}
-        return sorted(head for head in heads if pathlib.PurePosixPath(head).match(pattern))
+        return Listing(self, re.split(r"[*?[]", pattern)[0]).find(pattern)
 
     def delete(self, name: str) -> None:
-        """A file or a tree, and then the folders that this leaves empty below this one."""
-        if self.scheme:
-            ts, _ = tensorstore()
-            store, below = self._store, ts.KvStore.KeyRange(f"{name}/", f"{name}0")
-            retried(f"delete {self}/{name}", lambda: store.write(name, None).result())
-            retried(f"delete {self}/{name}", lambda: store.delete_range(below).result())
-            return
-        path = pathlib.Path(self.path, name)
-        if path.is_dir() and not path.is_symlink():
-            shutil.rmtree(path)
-        else:
-            path.unlink(missing_ok=True)
-        with contextlib.suppress(OSError):
-            for parent in path.parents[: name.count("/")]:
-                parent.rmdir()
+        Listing(self, name).delete([name])
 
 
-def _glob(root: str, parts: list[str]) -> list[str]:
-    """The paths below `root` that match, one pattern per level.
+class Listing:
+    """What a folder holds under names that begin with `prefix`.
 
-    Python's own globs take a folder that they can't list for an empty one.
+    A bucket is listed once, at the first question, since that takes a request for every thousand
+    files. A disk is asked each time.
     """
-    names = fnmatch.filter(_names_in(root), parts[0])
-    if len(parts) == 1:
-        return names
-    found = []
-    for name in names:
-        try:
-            found += [f"{name}/{rest}" for rest in _glob(os.path.join(root, name), parts[1:])]
-        except PermissionError:
-            if parts[0] != "*":  # that also matches others' folders, such as lost+found
-                raise
-    return found
+
+    def __init__(self, folder: Folder, prefix: str = "") -> None:
+        self._folder, self._prefix = folder, prefix
+
+    @functools.cached_property
+    def _tree(self) -> _Tree:
+        store, start = self._folder._store, self._prefix.encode()
+        # No UTF-8 has the byte 255.
+        keys = tensorstore()[0].KvStore.KeyRange(start, start and start + b"\xff")
+        top = _Tree()
+        for key in retried(f"list {self._folder}", lambda: store.list(keys).result()):
+            node = top
+            for name in key.decode().split("/"):
+                node = node.below.setdefault(name, _Tree())
+            node.key = key
+        return top
+
+    def names(self, path: str) -> list[str]:
+        """Those in a folder below this one."""
+        if self._folder.scheme:
+            return list(filter(None, self._tree.at(path).below))
+        self._folder.revalidate(path)
+        return _names_in(os.path.join(self._folder.path, path) if path else self._folder.path)
+
+    def find(self, pattern: str, inside: str = "") -> list[str]:
+        """The files and folders that match a glob.
+
+        Python's own globs take a folder that they can't list for an empty one.
+        """
+        first, _, rest = pattern.partition("/")
+        paths = [posixpath.join(inside, n) for n in fnmatch.filter(self.names(inside), first)]
+        if not rest:
+            return sorted(paths)
+        found = []
+        for path in paths:
+            try:
+                found += self.find(rest, path)
+            except PermissionError:
+                if first != "*":  # that also matches others' folders, such as lost+found
+                    raise
+        return sorted(found)
+
+    def delete(self, names: Sequence[str]) -> None:
+        """Files or trees, and then the folders that this leaves empty below this one."""
+        if not self._folder.scheme:
+            for name in names:
+                _delete(self._folder.path, name)
+            return
+        store, left = self._folder._store, [key for n in names for key in self._tree.take(n)]
+
+        def attempt() -> None:
+            # Key by key, because deleting a range would list it again.
+            started = {key: store.write(key, None) for key in left}
+            left[:] = [key for key, future in started.items() if future.exception()]
+            if left:
+                started[left[0]].result()
+
+        retried(f"delete from {self._folder}", attempt)
+
+
+@dataclasses.dataclass
+class _Tree:
+    """A bucket's keys as folders. One name may be both a file's and a folder's."""
+
+    key: bytes | None = None
+    below: dict[str, _Tree] = dataclasses.field(default_factory=dict)
+
+    def at(self, path: str) -> _Tree:
+        node = self
+        for name in path.split("/") if path else ():
+            node = node.below.get(name) or _Tree()
+        return node
+
+    def keys(self) -> Iterator[bytes]:
+        if self.key is not None:
+            yield self.key
+        for node in self.below.values():
+            yield from node.keys()
+
+    def take(self, path: str) -> list[bytes]:
+        """Remove a path, and return the keys at and below it."""
+        parent, _, name = path.rpartition("/")
+        return list(self.at(parent).below.pop(name, _Tree()).keys())
+
+
+def _delete(root: str, name: str) -> None:
+    path = pathlib.Path(root, name)
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+    with contextlib.suppress(OSError):
+        for parent in path.parents[: name.count("/")]:
+            parent.rmdir()
 
 
 def _names_in(path: str) -> list[str]:

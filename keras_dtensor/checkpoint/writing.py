@@ -11,7 +11,7 @@ import math
 import secrets
 import time
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,12 +21,19 @@ from . import divergence, manifest, zarr
 from .errors import CheckpointError, failure
 from .manifest import Array
 from .snapshot import Snapshot, Unwritten
-from .storage import Folder
+from .storage import Folder, Listing
 
 # Chunks on their way to storage, which bounds the memory beside the snapshot.
 WRITES_IN_FLIGHT = 8
 # How long another host's file may take to show. NFS may cache a folder for 60 s, whatever is done.
 SHARING_SECONDS, NETWORK_SHARING_SECONDS = 4.0, 70.0
+
+
+class Earlier(NamedTuple):
+    """By digest, the arrays that need not be written again, and the directory that has them."""
+
+    arrays: Mapping[str, Array]
+    listing: Listing
 
 
 def new_token(label: str) -> str:
@@ -77,12 +84,10 @@ def check_shared(folder: Folder) -> None:
         )
 
 
-def write(
-    snapshot: Snapshot, folder: Folder, token: str, earlier: Mapping[str, Array] | None = None
-) -> None:
+def write(snapshot: Snapshot, folder: Folder, token: str, earlier: Earlier | None = None) -> None:
     """Write a snapshot's arrays, and commit them with its manifest.
 
-    `earlier` has arrays by digest that need not be written again; process 0's counts.
+    Only process 0's `earlier` counts.
     """
     data = f"data-{token}"
     arrays = snapshot.manifest.arrays = [
@@ -90,7 +95,7 @@ def write(
         for n, a in enumerate(snapshot.arrays)
     ]
     try:
-        shared = set() if earlier is None else _share(snapshot, folder, token, earlier)
+        shared = set() if earlier is None else _share(snapshot, token, earlier)
         todo = [
             (a, u)
             for n, (a, u) in enumerate(zip(arrays, snapshot.arrays, strict=True))
@@ -113,9 +118,7 @@ def write(
     in_process_0(f"{token} commit", lambda: manifest.write(folder, snapshot.manifest))
 
 
-def _share(
-    snapshot: Snapshot, folder: Folder, token: str, earlier: Mapping[str, Array]
-) -> set[int]:
+def _share(snapshot: Snapshot, token: str, earlier: Earlier) -> set[int]:
     """Point to the frozen arrays that have not changed, and return their numbers."""
     frozen = {n: array for n, array in enumerate(snapshot.arrays) if array.frozen}
     told = together(f"{token} digests", lambda: list(map(_digest, frozen.values())))
@@ -126,8 +129,9 @@ def _share(
     def choose() -> list[int]:
         chosen = []
         for number, unwritten in frozen.items():
-            old = earlier.get(arrays[number].digest or "")
-            if old and (old.rest or not unwritten.keeps_rest) and _is_there(folder, old, unwritten):
+            old = earlier.arrays.get(arrays[number].digest or "")
+            serves = old and (old.rest or not unwritten.keeps_rest)
+            if old and serves and _is_there(earlier.listing, old, unwritten):
                 rest = old.rest if unwritten.keeps_rest else None
                 arrays[number] = dataclasses.replace(old, rest=rest)
                 chosen.append(number)
@@ -144,11 +148,11 @@ def _digest(array: Unwritten) -> str:
     return digest.hexdigest()
 
 
-def _is_there(folder: Folder, old: Array, array: Unwritten) -> bool:
+def _is_there(listing: Listing, old: Array, array: Unwritten) -> bool:
     """Whether all files of an earlier array still exist. Someone may have deleted its folder."""
     chunk = zarr.chunk_shape(array.shape, array.shard_shape, array.dtype.itemsize)
     files = 1 + math.prod(-(-size // n) for size, n in zip(array.shape, chunk, strict=True))
-    return all(len((folder / path).find("*")) == files for path in old.paths())
+    return all(len(listing.names(path.removeprefix("../"))) == files for path in old.paths())
 
 
 def _write_arrays(folder: Folder, todo: list[tuple[Array, Unwritten]]) -> None:
