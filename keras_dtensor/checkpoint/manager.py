@@ -15,6 +15,7 @@ from .directory import Directory, name_of
 from .errors import CheckpointError, DamagedError
 from .manifest import Manifest, Score
 from .reading import Reader, in_every_process
+from .room import Room
 from .storage import Folder, Json, Listing
 
 _AFRESH = "Start again with resume=False, or in another directory."
@@ -45,6 +46,7 @@ class Manager:
         # The step of the run's last finite checkpoint, and whether a later one is not.
         self._finite_step: int | None = None
         self._diverged = False
+        self._room = Room()
         self._best_before: Score | None = None
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "keras_dtensor checkpoint")
         self._pending: concurrent.futures.Future[None] | None = None
@@ -132,9 +134,7 @@ class Manager:
         self.wait()
         token = writing.new_token(f"saving step {step}")
         allowed = self._baseline.allowed()
-        taken = snapshot.take(
-            model, self._rounds, self._keeps_rest, extra, allowed, outlives_steps=True
-        )
+        taken = snapshot.take(model, self._rounds, self._keeps_rest, extra, allowed, self._room)
         saved = taken.manifest
         saved.step, saved.run, saved.score, saved.fit = step, self._run, score, fit
         self._best_before = self.best

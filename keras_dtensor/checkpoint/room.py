@@ -13,25 +13,32 @@ from ..training.session import session_of
 USABLE = 0.9
 
 
-def on_devices(model: keras.Layer) -> float:
-    """Bytes per device. Every process gets the same, since they make the copies together."""
-    told = cluster.exchange("the room for a snapshot", _own(model))
-    return min((room for room in told if room is not None), default=math.inf)
+class Room:
+    """For the snapshots of one run."""
 
+    def __init__(self) -> None:
+        # The devices' peak before the first snapshot, which would itself raise it.
+        self._peak: int | None = None
 
-def _own(model: keras.Layer) -> int | None:
-    session = session_of(model)
-    if session is None or not backends.is_running():
-        return None
-    plan, backend = getattr(session.state, "plan", None), backends.current()
-    figures = [compiled.program.memory_bytes() for compiled in session.programs.values()]
-    if plan and plan.estimate:
-        figures.append(plan.estimate.compiled_memory or plan.estimate.memory_bytes)
-    step = max(filter(None, figures), default=plan.bytes_per_device if plan else 0)
-    rooms = []
-    if plan and plan.memory_limit:
-        rooms.append(plan.memory_limit - step)
-    if memory := backend.device_memory():
-        # The peak covers other models, and an engine that tells nothing of its step.
-        rooms.append(int(USABLE * memory) - max(step, backend.peak_memory() or 0))
-    return min(rooms, default=None)
+    def on_devices(self, model: keras.Layer) -> float:
+        """Bytes per device. Every process gets the same, since they make the copies together."""
+        told = cluster.exchange("the room for a snapshot", self._own(model))
+        return min((room for room in told if room is not None), default=math.inf)
+
+    def _own(self, model: keras.Layer) -> int | None:
+        session = session_of(model)
+        if session is None or not backends.is_running():
+            return None
+        plan, backend = getattr(session.state, "plan", None), backends.current()
+        figures = [compiled.program.memory_bytes() for compiled in session.programs.values()]
+        if plan and plan.estimate:
+            figures.append(plan.estimate.compiled_memory or plan.estimate.memory_bytes)
+        step = max(filter(None, figures), default=plan.bytes_per_device if plan else 0)
+        rooms = []
+        if plan and plan.memory_limit:
+            rooms.append(plan.memory_limit - step)
+        if memory := backend.device_memory():
+            # The peak covers other models, and an engine that tells nothing of its step.
+            self._peak = self._peak or backend.peak_memory()
+            rooms.append(int(USABLE * memory) - max(step, self._peak or 0))
+        return min(rooms, default=None)

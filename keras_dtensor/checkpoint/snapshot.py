@@ -19,8 +19,9 @@ from ..sharding.layout import Shape
 from ..variables.scopes import bare_path
 from ..variables.structure import Structure, walk
 from ..variables.variable import dtype_of, is_sharded, shape_of
-from . import divergence, manifest, places, room
+from . import divergence, manifest, places
 from .manifest import Manifest, Piece
+from .room import Room
 from .zarr import BFLOAT16
 
 # Variables up to this size share files.
@@ -69,17 +70,18 @@ def take(
     keeps_rest: bool = False,
     extra: Mapping[str, np.ndarray] | None = None,
     allowed: Mapping[str, set[str]] | None = None,
-    outlives_steps: bool = False,
+    room: Room | None = None,
 ) -> Snapshot:
     """Take a snapshot of the model, and of the callbacks' `extra` arrays, which are not copied.
 
-    `outlives_steps` is whether training goes on while it is written.
+    `room` is that of a run that goes on training while the snapshot is written.
     """
     structure = walk(model)
     if not structure.entries or not _compat.has_weights_or_needs_none(model):
         raise ValueError(f"{model.name} has no weights yet. Build it, or call it on a batch.")
     keys = {id(entry.variable): entry.key for entry in structure.entries}
-    taker = Taker(rounds, keeps_rest, allowed is not None, room.on_devices(model), outlives_steps)
+    spare = (room or Room()).on_devices(model)
+    taker = Taker(rounds, keeps_rest, allowed is not None, spare, outlives_steps=room is not None)
     for entry in structure.entries:
         variable = entry.variable
         dtype = variable.cell.dtype if is_sharded(variable) else dtype_of(variable)
@@ -154,10 +156,10 @@ class Taker:
             self._pack(about, live, stored, keeps_rest, frozen)
             return
         drops_rest = rounded and not keeps_rest
-        held, to_host = stored if drops_rest else dtype, False
+        held, to_host = stored if drops_rest and not frozen else dtype, False
         if isinstance(values, list):
             shards = values
-        elif frozen or self._reserve(values, held):
+        elif (frozen and not values.is_updated()) or self._reserve(values, held):
             shards = values.snapshot(drops_rest, frozen)
         else:
             shards, to_host = values.shards(), self._outlives_steps

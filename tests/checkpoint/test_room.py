@@ -78,3 +78,32 @@ def test_a_plans_memory_limit_holds_during_a_save(tmp_path, copied):
             distribution=tight,
         )
         assert len(copied) == copies
+
+
+@pytest.mark.engines("jax")
+def test_a_snapshot_does_not_take_the_room_of_the_next(tmp_path, monkeypatch, copied):
+    monkeypatch.setattr(backends.current(), "device_memory", lambda: 2**24)
+    monkeypatch.setattr(backends.current(), "peak_memory", lambda: 2**24 if copied else 2**20)
+    saving = kd.callbacks.ShardedCheckpoint(tmp_path)
+    fit(layers(), saving, x=X, y=X, epochs=2, distribution=kd.FullySharded())
+    assert len(copied) == 4
+
+
+def test_a_weight_that_is_not_trained_needs_room_only_if_steps_write_it(
+    tmp_path, monkeypatch, copied
+):
+    class Averaging(keras.layers.Layer):
+        def build(self, shape):
+            self.fixed, self.average = (
+                self.add_weight((256, 256), "ones", trainable=False) for _ in range(2)
+            )
+
+        def call(self, x):
+            self.average.assign(self.average * 0.5)
+            return x @ self.fixed
+
+    monkeypatch.setattr(backends.current(), "device_memory", lambda: 1)
+    model = keras.Sequential([keras.Input((256,)), layer := Averaging(), keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+    fit(model, kd.callbacks.ShardedCheckpoint(tmp_path), x=X, y=X[:, :1])
+    assert copied == [layer.fixed.cell]

@@ -90,6 +90,10 @@ class Cell:
     def snapshot(self, rounded: bool, frozen: bool) -> list[Shard]:
         return self._live.snapshot(rounded, frozen)
 
+    def is_updated(self) -> bool:
+        """Whether a step has written it, and so would need new memory beside a frozen snapshot."""
+        return any(getattr(store, "updated", False) for store in self.stores.values())
+
     def source(self, dtype: np.dtype | None = None) -> Source:
         return transfer.source(self.shape, self.dtype if dtype is None else dtype, self.shards())
 

@@ -41,6 +41,7 @@ class MeshVariable(dtensor.DVariable):
     spec: Spec
     split: Layout
     cell: weakref.ref[Cell] | None = None
+    updated = False
 
     @property
     def handle(self) -> tf.Tensor:
@@ -64,6 +65,7 @@ class MeshVariable(dtensor.DVariable):
 
     def _on_mesh(self, value: ArrayLike) -> tf.Tensor:
         if not tf.executing_eagerly():
+            self.updated = True
             return value
         with off_mesh():
             value = tf.convert_to_tensor(value, self.dtype)
@@ -91,6 +93,10 @@ class VisibleStore:
         self.variable: Any = None
         self._handles: list[tf.Tensor] = []
 
+    @property
+    def updated(self) -> bool:
+        return self.variable is not None and self.variable.updated
+
     def _cut(self, source: Source) -> dict[int, tf.Tensor]:
         return cut(self.spec.shape, self.layout, source, self.spec.dtype)
 
@@ -105,9 +111,14 @@ class VisibleStore:
                 self.variable = self.identity.give(made)
                 self._handles = dtensor.unpack(made.handle)
                 return
-            self.adopt(value)
+            self._assign(value)
 
     def adopt(self, value: ArrayLike) -> None:
+        """Take a step's result."""
+        self.variable.updated = True
+        self._assign(value)
+
+    def _assign(self, value: ArrayLike) -> None:
         # Device by device, because DTensor compiles even an assignment.
         for handle, component in zip(self._idle_handles(), dtensor.unpack(value), strict=True):
             tf.raw_ops.AssignVariableOp(resource=handle, value=component)
@@ -129,6 +140,7 @@ class VisibleStore:
 
         Each device's component holds the new rows of one or more shards, its own among them.
         """
+        self.variable.updated = True
         places = blocks.device_indices(self.spec.shape, self.layout)
         height = self.layout.shard_shape(self.spec.shape)[0]
         padding = blocks.padded_shape(self.spec.shape, self.layout)[1] - self.spec.shape[1]

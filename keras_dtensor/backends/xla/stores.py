@@ -30,6 +30,7 @@ class XlaStore:
     def __init__(self, spec: Spec, layout: Layout, identity: object) -> None:
         (self._shape, self._dtype), self._layout = spec, layout
         self.array: Any = None
+        self.updated = False
         # Alive while a snapshot reads `array`.
         self._lease: weakref.ref[_Lease] | None = None
 
@@ -48,6 +49,7 @@ class XlaStore:
 
     def surrender(self) -> jax.Array:
         """An array for a step to overwrite: a copy, if a snapshot still needs this one."""
+        self.updated = True
         if self._lease is None or debugging.forbidden():  # a checked step works on copies
             return self.array
         lease, self._lease = self._lease(), None
