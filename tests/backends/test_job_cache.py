@@ -3,7 +3,6 @@
 import concurrent.futures
 import os
 import threading
-import types
 
 import pytest
 
@@ -17,7 +16,7 @@ def start(monkeypatch):
     """Starts a job with these folders, and gives each process's cache."""
     from keras_dtensor.backends.xla.job_cache import JobCache
 
-    def job(*folders, limit=-1):
+    def job(*folders, limit=-1, topologies="aa"):
         here, told, barrier = threading.local(), {}, threading.Barrier(len(folders), timeout=20)
 
         def exchange(label, value):
@@ -29,7 +28,7 @@ def start(monkeypatch):
             here.rank = rank
             if folders[rank]:
                 folders[rank].mkdir(exist_ok=True)
-            return JobCache(folders[rank], limit, must_load=True)
+            return JobCache(folders[rank], topologies[rank], limit, must_load=True)
 
         monkeypatch.setattr(cluster, "exchange", exchange)
         monkeypatch.setattr(cluster, "rank", lambda: here.rank)
@@ -62,6 +61,14 @@ def test_the_programs_of_different_runs_are_not_mixed(start, tmp_path):
     fill(start(b), b"2")
     assert found(fill(start(a, b), b"3")) == [None, None]
     assert found(start(a, b)) == [b"3", b"3"]
+
+
+def test_processes_whose_topologies_differ_each_load_their_own(start, tmp_path):
+    first, second = start(tmp_path, tmp_path, topologies="ab")
+    first.put("step", b"1")
+    assert found(start(tmp_path, tmp_path, topologies="ab")) == [None, None]
+    second.put("step", b"2")
+    assert found(start(tmp_path, tmp_path, topologies="ab")) == [b"1", b"2"]
 
 
 def test_the_least_recently_used_programs_go_when_a_job_begins(start, tmp_path):
@@ -106,7 +113,7 @@ def test_jax_writes_and_reads_it_in_a_later_process_while_its_own_is_locked(tmp_
     before = {name: getattr(jax.config, name) for name in settings}
     monkeypatch.delenv("KERAS_DTENSOR_CACHE", raising=False)
     monkeypatch.setattr(cluster, "size", lambda: 2)
-    monkeypatch.setattr(cache, "devices", lambda: [types.SimpleNamespace(platform="gpu")])
+    monkeypatch.setattr(cache, "_platform", lambda: "gpu")
     monkeypatch.setattr(_compat.distributed.global_state, "process_id", 1)
     jax.monitoring.register_event_listener(listen)
     try:
@@ -137,3 +144,27 @@ def test_the_coordinator_hears_when_jax_begins_and_ends_a_compile(monkeypatch):
     assert changes == []
     lowered.compile()
     assert changes == [1, -1]
+
+
+@pytest.mark.parametrize("alike", [True, False])
+def test_a_bucket_is_left_to_jax_if_all_processes_have_the_same_keys(monkeypatch, alike):
+    import jax
+
+    from keras_dtensor.backends.xla import cache
+    from keras_dtensor.backends.xla.job_cache._compat import compiler
+
+    def exchange(label, value):
+        return [value, value if alike or "topologies" not in label else "another"]
+
+    stock, before = compiler._cache_read, jax.config.jax_compilation_cache_dir
+    monkeypatch.delenv("KERAS_DTENSOR_CACHE", raising=False)
+    monkeypatch.setattr(cluster, "size", lambda: 2)
+    monkeypatch.setattr(cluster, "exchange", exchange)
+    monkeypatch.setattr(cache, "_platform", lambda: "gpu")
+    jax.config.update("jax_compilation_cache_dir", "memory://never-opened")
+    try:
+        cache.start()
+        assert (compiler._cache_read is stock) == alike
+    finally:
+        jax.config.update("jax_compilation_cache_dir", before)
+        cache.stop()

@@ -32,18 +32,24 @@ def start() -> None:
             _set("jax_compilation_cache_dir", str(folder))
             _default("jax_compilation_cache_max_size", CACHE_BYTES)
             _default("jax_persistent_cache_min_compile_time_secs", CACHED_SECONDS)
-    if cluster.size() > 1 and (platform := devices()[0].platform) != "cpu":
-        _start_in_job(platform)
+    if cluster.size() > 1 and _platform() != "cpu":
+        _start_in_job()
     compilation_cache.reset_cache()
 
 
-def _start_in_job(platform: str) -> None:
+def _platform() -> str:
+    return devices()[0].platform
+
+
+def _start_in_job() -> None:
     place = jax.config.jax_enable_compilation_cache and jax.config.jax_compilation_cache_dir
-    is_bucket = "://" in str(place)
+    is_bucket, is_gpu = "://" in str(place), _platform() == "gpu"
     folder = pathlib.Path(place, "jobs") if place and not is_bucket else None
-    limit = jax.config.jax_compilation_cache_max_size
-    cache = JobCache(folder if folder and _make(folder) else None, limit, platform == "gpu")
-    if not is_bucket:  # there, every process finds what process 0 wrote
+    topology, limit = _compat.topology(devices()), jax.config.jax_compilation_cache_max_size
+    cache = JobCache(folder if folder and _make(folder) else None, topology, limit, is_gpu)
+    # In a bucket, all find what process 0 wrote, provided that their keys are the same.
+    keys_differ = len(set(cluster.exchange("comparing the topologies", topology))) > 1
+    if not is_bucket or (is_gpu and keys_differ):
         _SETTINGS.enter_context(_compat.installed(cache))
     # XLA's cache of autotuning has one writer too, and its path would be part of every key.
     if jax.config.jax_persistent_cache_enable_xla_caches == "xla_gpu_per_fusion_autotune_cache_dir":

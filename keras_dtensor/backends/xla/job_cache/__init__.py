@@ -22,20 +22,24 @@ class JobCache:
     """Gives only the entries that every process had when the job began, and takes no lock.
 
     Every process makes one, together. A process without a `folder` has no entries. An entry's name
-    ends in the run that wrote it, so that programs of different autotunings are never mixed.
+    ends in the run that wrote it, so that programs of different autotunings are never mixed. Its
+    file's name adds the writer's `topology`, which may differ between the processes.
     """
 
-    def __init__(self, folder: pathlib.Path | None, max_bytes: int, must_load: bool) -> None:
-        self.folder, self._must_load = folder, must_load
-        own = _trimmed(folder, max_bytes) if folder else []
+    def __init__(
+        self, folder: pathlib.Path | None, topology: str, max_bytes: int, must_load: bool
+    ) -> None:
+        self.folder, self._suffix, self._must_load = folder, f".{topology}", must_load
+        files = _trimmed(folder, max_bytes) if folder else []
+        own = [file.removesuffix(self._suffix) for file in files if file.endswith(self._suffix)]
         offer = secrets.token_hex(8), own[:MAX_ENTRIES]
         self._run, names = cluster.of_process_0("opening the compile cache", offer)
         held = set(_names_in(folder)) if folder else set()  # now that the others have trimmed too
-        lacking = sum(1 << n for n, name in enumerate(names) if name not in held)
+        lacking = sum(1 << n for n, name in enumerate(names) if name + self._suffix not in held)
         for theirs in cluster.exchange("comparing the compile caches", f"{lacking:x}"):
             lacking |= int(theirs, 16)
         common = [name for n, name in enumerate(names) if not lacking >> n & 1]
-        self._entries = {name.rpartition(".")[0]: name for name in reversed(common)}
+        self._entries = {name.rpartition(".")[0]: name + self._suffix for name in common[::-1]}
 
     def get(self, key: str) -> bytes | None:
         if self.folder is None or key not in self._entries:
@@ -46,7 +50,8 @@ class JobCache:
         return path.read_bytes()
 
     def put(self, key: str, value: bytes) -> None:
-        if self.folder is None or (path := self.folder / f"{key}.{self._run}").exists():
+        name = f"{key}.{self._run}{self._suffix}"
+        if self.folder is None or (path := self.folder / name).exists():
             return
         partial = path.with_name(f".{path.name}")
         # Of the processes that share a folder, the first writes.
