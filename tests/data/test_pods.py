@@ -54,7 +54,7 @@ V5E_16, V5E_64, V4_64 = (
         (V5E_16, {"batch": 4, "fsdp": 4}, ("batch", "fsdp")),
         (V5E_64, {"model": 2, "batch": 32}, ("batch",)),
         (V4_64, {"batch": 16, "model": 4}, ("batch",)),
-        (V4_64, {"batch": 4, "fsdp": 8, "model": 2}, ("batch", "fsdp")),
+        (V5E_64, {"batch": 8, "fsdp": 4, "model": 2}, ("batch", "fsdp")),
     ],
 )
 def test_no_row_crosses_hosts(monkeypatch, chips, shape, axes):
