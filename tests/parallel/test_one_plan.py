@@ -96,7 +96,7 @@ def test_a_fused_loss_of_another_model_leaves_a_trace_alone(monkeypatch):
 @pytest.mark.engines("jax")
 def test_a_plan_with_a_slot_for_each_row_of_a_table_survives_its_file(tmp_path):
     x = {"item": bags(30, 8, 3)}
-    model = model_of(one_table(), x, kd.embedding.RowWiseAdagrad())
+    model, _ = model_of(one_table(), x, kd.embedding.RowWiseAdagrad())
     model.train_on_batch(x, normal(8, 1), distribution=kd.DataParallel())
     kd.plan(model).save(tmp_path / "plan.json")
     assert kd.Plan.load(tmp_path / "plan.json") == kd.plan(model)

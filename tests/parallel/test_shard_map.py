@@ -51,7 +51,7 @@ GROUPS = {
     BOTH[::-1]: [[0, 2, 1, 3]],
 }
 # TensorFlow always vectorises.
-WAYS = [True] if ON_TENSORFLOW else [False, True]
+WAYS = [pytest.param(False, marks=pytest.mark.engines("jax")), True]
 
 
 def by_numpy(kind, axis, x):
