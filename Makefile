@@ -6,16 +6,20 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 ENGINES := tf-dtensor tf-xla jax
 NEWEST_PYTHON ?= python3.13
 NEWEST := $(VENV)-newest
+# JAX's CUDA compiler, in a folder of its own so that the other tests don't load it.
+CUDA := $(VENV)/cuda
 # Says on which engine `test-drawn` runs each test.
 DRAW ?= $(shell git rev-parse HEAD)
 PYTEST := $(BIN)/python -m pytest --quiet
 
 # The tests, in groups that don't overlap.
+marks.cuda := cuda
 marks.examples := examples
 marks.hosts := hosts
 marks.kills := kills
 marks.sweep := sweep
-marks.plain := not (examples or hosts or kills or sweep or gpu or inside_job)
+marks.plain := not (examples or hosts or kills or sweep or gpu or cuda or inside_job)
+environment.cuda := JAX_PLATFORMS=cpu PYTHONPATH=$(abspath $(CUDA))
 options.examples := --timeout 3000
 options.kills := --timeout 3000 -rP
 
@@ -23,10 +27,10 @@ options.kills := --timeout 3000 -rP
 # backend at import. They share stock Keras's results through a new folder.
 run = references=$$(mktemp -d) && trap 'rm -r "$$references"' EXIT && TEST_REFERENCES=$$references \
 	$(MAKE) --no-print-directory --keep-going --jobs=$1 --output-sync ONLY='$3' \
-	$(foreach group,$2,$(ENGINES:%=group-%.$(group)))
+	$(foreach group,$2,$(if $(filter cuda,$(group)),group-jax.cuda,$(ENGINES:%=group-%.$(group))))
 
-.PHONY: demo test test-all test-drawn test-newest test-examples test-hosts test-kills test-gpu sweep \
-	fuzz lint benchmarks
+.PHONY: demo test test-all test-drawn test-newest test-examples test-hosts test-kills test-cuda \
+	test-gpu gpu-report sweep fuzz lint benchmarks
 
 demo: $(VENV)/.$(KERAS_BACKEND)
 	KERAS_BACKEND=$(KERAS_BACKEND) $(BIN)/python examples/demo.py
@@ -35,14 +39,17 @@ test: $(VENV)/.dev
 	$(call run,3,plain,core)
 
 # Two at once, since some tests start several processes and hold them to time limits.
-test-all: $(VENV)/.dev
-	$(call run,2,plain hosts examples sweep kills)
+test-all: $(VENV)/.dev $(CUDA)/.done
+	$(call run,2,plain hosts examples sweep kills cuda)
 
-test-drawn: $(VENV)/.dev
-	$(call run,2,examples plain hosts sweep,drawn and not core)
+test-drawn: $(VENV)/.dev $(CUDA)/.done
+	$(call run,2,examples plain hosts cuda sweep,drawn and not core)
 
 test-examples test-hosts test-kills: test-%: $(VENV)/.dev
 	$(call run,2,$*)
+
+test-cuda: $(VENV)/.dev $(CUDA)/.done
+	$(call run,1,cuda)
 
 sweep: $(VENV)/.dev
 	$(call run,3,sweep)
@@ -54,13 +61,17 @@ test-newest: $(NEWEST)/.test
 test-gpu: $(VENV)/.dev
 	$(PYTEST) --gpu -m gpu
 
+# It installs nothing: run it where PYTHON has this package with its cuda and hub extras, and pytest.
+gpu-report:
+	$(PYTHON) benchmarks/gpu_report.py
+
 fuzz: $(VENV)/.dev
 	status=0; for engine in $(ENGINES); do \
 		$(BIN)/python -m tests.fuzz --engine $$engine $(ARGS) || status=1; done; exit $$status
 
 # Status 5 says that the draw has left this engine none of the group.
 group-%:
-	$(PYTEST) --engine $(basename $*) --draw '$(DRAW)' $(options$(suffix $*)) \
+	$(environment$(suffix $*)) $(PYTEST) --engine $(basename $*) --draw '$(DRAW)' $(options$(suffix $*)) \
 		-m '$(marks$(suffix $*))$(if $(ONLY), and $(ONLY))' $(ARGS) $(if $(findstring drawn,$(ONLY)),|| test $$? = 5)
 
 pytest-%: $(VENV)/.dev
@@ -72,9 +83,10 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-benchmarks: $(VENV)/.benchmarks
+benchmarks: $(VENV)/.benchmarks $(CUDA)/.done
 	$(BIN)/python benchmarks/speed.py
-	$(BIN)/python benchmarks/scale.py
+	$(environment.cuda) $(BIN)/python benchmarks/for_gpus.py
+	$(environment.cuda) $(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/embeddings.py
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/checkpoints.py
@@ -87,6 +99,11 @@ $(BIN)/pip:
 # A stamp for each extra that has been installed.
 $(addprefix $(VENV)/.,jax tensorflow dev benchmarks): $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) --editable '.[$*]'
+	touch $@
+
+# Compiling needs only these few of the wheels that the cuda extra brings.
+$(CUDA)/.done: constraints.txt | $(BIN)/pip
+	$(INSTALL) --no-deps --upgrade --target $(CUDA) jax-cuda12-pjrt jax-cuda12-plugin nvidia-cuda-nvcc-cu12
 	touch $@
 
 $(NEWEST)/.test: pyproject.toml constraints-newest.txt

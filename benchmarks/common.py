@@ -86,6 +86,15 @@ def held_bytes(sizes):
     return held + sizes.temp_size_in_bytes
 
 
+def show(*cells):
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def heading(*names):
+    show(*names)
+    show(*["---"] * len(names))
+
+
 def require(holds, message):
     if not holds:
         sys.exit(f"invalid measurement: {message}")

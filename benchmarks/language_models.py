@@ -29,6 +29,12 @@ def _trained(keras, model, loss, shape, steps, **more):
     return {"speed": steps / np.diff(ends).min(), "loss": losses["loss"][0]}
 
 
+def gpt2_model():
+    from keras_hub import models
+
+    return models.GPT2CausalLM(models.GPT2Backbone(*GPT2_SIZES, dropout=0, dtype="mixed_bfloat16"))
+
+
 def gpt2(contender):
     """124M parameters in bfloat16, on one GPU."""
     if contender == "torch":
@@ -37,7 +43,6 @@ def gpt2(contender):
         return torch_gpt2.trained(*GPT2_SIZES, GPT2_BATCH, GPT2_STEPS)
     import jax
     import keras
-    import keras_hub
 
     loss, scope = keras.losses.SparseCategoricalCrossentropy, contextlib.nullcontext()
     if contender != "stock":
@@ -49,9 +54,7 @@ def gpt2(contender):
     require(jax.default_backend() == "gpu" and jax.device_count() == 1, "it needs one GPU")
     keras.utils.set_random_seed(0)
     with scope:
-        backbone = keras_hub.models.GPT2Backbone(*GPT2_SIZES, dropout=0, dtype="mixed_bfloat16")
-        model = keras_hub.models.GPT2CausalLM(backbone)
-        result = _trained(keras, model, loss, GPT2_BATCH, GPT2_STEPS)
+        result = _trained(keras, gpt2_model(), loss, GPT2_BATCH, GPT2_STEPS)
     return result | {"memory": jax.devices()[0].memory_stats()["peak_bytes_in_use"]}
 
 

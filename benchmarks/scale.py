@@ -1,50 +1,22 @@
-"""Llama compiled for many devices without its weights, and the cost of ten times the variables."""
+"""Llama compiled for many H100s without its weights, and the cost of ten times the variables."""
 
 import argparse
 import cProfile
 import gc
-import math
 import os
-import pathlib
 import pstats
-import runpy
 
 import numpy as np
-from common import DEVICES, ENGINES, device_parts, in_own_process, report, require
-from traffic import sent_bytes
+from common import DEVICES, ENGINES, device_parts, heading, in_own_process, report, require, show
+from for_gpus import GIB, measured
 
 LLAMAS = {"8B": (32, 32, 4096, 14336), "70B": (80, 64, 8192, 28672)}
 TOKENS_PER_DEVICE = 2048
-# Bytes for each parameter: float32 with Adam's two slots, and at the least, two gathers and a
-# reduce-scatter in bfloat16.
-STATE, TRAFFIC = 12, 6
+# Bytes for each parameter: float32 with Adam's two slots.
+STATE = 12
 # DTensor's own compiler takes over six minutes for 2,000.
 WEIGHTS = {"jax": (200, 2000), "tf-xla": (200, 2000), "tf-dtensor": (50, 500)}
 STEPS = 20
-
-
-def llama(name, devices):
-    import keras_dtensor as kd
-
-    kd.initialize(virtual_cpus=int(devices))
-    from weightless import compiled_step
-
-    make = runpy.run_path(f"{pathlib.Path(__file__).parents[1]}/examples/llama.py")["llama"]
-
-    def with_fused_loss():
-        model, batch = make(*LLAMAS[name], int(devices), TOKENS_PER_DEVICE)
-        loss = kd.losses.SparseCategoricalCrossentropy(from_logits=True)
-        model.compile(model.optimizer, loss, weighted_metrics=[])
-        return model, batch
-
-    step, plan = compiled_step(with_fused_loss, kd.FullySharded(remat=True))
-    sizes = step.memory_analysis()
-    return {
-        "parameters": sum(math.prod(p.shape) for p in plan.placements if p.role == "weight"),
-        "state": sizes.argument_size_in_bytes,
-        "temporaries": sizes.temp_size_in_bytes,
-        "sent": sent_bytes(step),
-    }
 
 
 def own_work(function):
@@ -79,15 +51,6 @@ def variables(count):
     return [*first, *later]
 
 
-def show(*cells):
-    print("|", " | ".join(map(str, cells)), "|", flush=True)
-
-
-def heading(*names):
-    show(*names)
-    show(*["---"] * len(names))
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="*", choices=LLAMAS, default=list(LLAMAS))
@@ -96,17 +59,16 @@ def main():
     parser.add_argument("--worker", nargs="+", help=argparse.SUPPRESS)
     given = parser.parse_args()
     if given.worker:
-        report((llama if given.worker[0] in LLAMAS else variables)(*given.worker))
+        report(variables(*given.worker))
         return
-    names = "State, GiB", "x least", "Temporaries, GiB", "Sent, GiB", "x least"
+    names = "State, GiB", "x least", "Working memory, GiB", "Sent, GiB", "x least"
     heading("Model", "Devices", *names)
     for name in given.models:
         for n in given.devices:
-            got = in_own_process(__file__, "jax", name, n, devices=n)
-            state, sent = got["state"], sum(got["sent"].values())
-            least = STATE * got["parameters"] / n, TRAFFIC * got["parameters"] * (n - 1) / n
-            figures = state / 2**30, state / least[0], got["temporaries"] / 2**30
-            figures += sent / 2**30, sent / least[1]
+            got = measured("llama", *LLAMAS[name], n, TOKENS_PER_DEVICE)
+            state, sent = got["state"], got["sent"]
+            figures = state / GIB, state * n / (STATE * got["parameters"]), got["working"] / GIB
+            figures += sent / GIB, sent / got["least"]
             show(f"Llama {name}", n, *(f"{x:.2f}" for x in figures))
     print()
     heading("Engine", "Variables", "Start-up, calls", "Start-up, ms", "Step, calls", "Step, ms")

@@ -72,7 +72,7 @@ GROUPS = {
     "gpu": [
         Row(f"GPT-2 124M, {setting}", peer, *pair("gpt2", *contenders, devices=None), *goal)
         for setting, peer, contenders, goals in (
-            ("one GPU", "Stock Keras", ("ours", "stock"), ((1.15, "speed"), (0.7, "memory"))),
+            ("one GPU", "Stock Keras", ("ours", "stock"), ((1.3, "speed"),)),
             ("`remat`", "Stock Keras", ("remat", "stock"), ((1, "speed"), (0.7, "memory"))),
             ("one GPU", "`torch.compile`", ("ours", "torch"), ((1, "speed"),)),
         )

@@ -38,6 +38,8 @@ __all__ = ["BaseOptimizer", "serialization_lib"]
 
 # Initialisers and `keras.random` both look their functions up in this module at call time.
 backend_random = backend.random
+# So does `keras.ops.dot_product_attention` in this one.
+backend_nn = getattr(backend, "ops", backend).nn
 get_mask = masking.get_keras_mask
 set_mask = masking.set_keras_mask
 in_stateless_scope = stateless_scope.in_stateless_scope
@@ -305,6 +307,12 @@ def decays(optimizer: keras.Optimizer, variable: keras.Variable) -> bool:
     pattern = getattr(optimizer, "_exclude_from_weight_decay_pattern", None)
     excluded = optimizer._var_key(variable) in keys or (pattern and pattern.search(variable.name))
     return bool(optimizer.weight_decay) and not excluded
+
+
+def can_fuse_attention(query: Any, key: Any, value: Any, bias: Any) -> bool:
+    """Whether Keras would take a fused kernel for these operands, on the devices in use."""
+    ask = getattr(backend_nn, "_can_use_flash_attention", None)
+    return ask is not None and ask(query, key, value, bias)
 
 
 def loss_argument(loss: keras.Loss, name: str) -> Any:

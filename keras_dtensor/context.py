@@ -13,11 +13,14 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import keras
 
 from . import _compat
+from .backends import scopes
 from .backends.aliases import Function, Tensor, Tree
+from .backends.passes import tags
 from .backends.protocols import Trace, tracing
 
 T = TypeVar("T")
 Kind = TypeVar("Kind", bound="Interceptor")
+Arguments = tuple[Sequence[Tree], dict[str, Tree]]
 
 
 class Local(threading.local, Generic[T]):
@@ -44,7 +47,7 @@ class Output:
     """One tensor that a layer has returned. Interceptors replace `tensor`."""
 
     layer: keras.Layer
-    arguments: tuple[Sequence[Tree], dict[str, Tree]]
+    arguments: Arguments
     original: Tensor
     tensor: Tensor
     # Of a layer's first output: the layer's key, "#" and the number of the call.
@@ -95,6 +98,9 @@ class Step:
         self.interceptors = list(interceptors)
         self.is_per_device = False
         self._keys = {id(layer): key for key, layer in layers.items()}
+        self.numbers = {id(layer): number for number, layer in enumerate(layers.values())}
+        # The layers that are being called, outermost first.
+        self.callers: list[tuple[keras.Layer, Arguments]] = []
         self._calls: collections.Counter[str] = collections.Counter()
         # What the interceptors have made. Holding the tensors keeps their ids from being reused.
         self._made: dict[int, Tensor] = {}
@@ -159,6 +165,11 @@ def find(kind: type[Kind]) -> Kind | None:
     return next((one for one in _step.value.in_force() if isinstance(one, kind)), None)
 
 
+def caller() -> tuple[keras.Layer | None, Arguments]:
+    """The innermost of the model's layers that is being called, if any is."""
+    return _step.value.callers[-1] if _step.value and _step.value.callers else (None, ((), {}))
+
+
 def require(kind: type[Interceptor]) -> None:
     """Give the step an interceptor that only its layers know it needs. It comes last."""
     if _step.value is not None and find(kind) is None:
@@ -176,7 +187,26 @@ def per_device() -> Iterator[None]:
         opened.is_per_device = outer
 
 
+def is_per_device() -> bool:
+    return _step.value is not None and _step.value.is_per_device
+
+
 # What the patches call
+
+
+@contextlib.contextmanager
+def inside(layer: keras.Layer, given: Arguments) -> Iterator[None]:
+    """Tags the ops of a call, so that the compiled step can say which layer each is for."""
+    opened = _step.value
+    if opened is None or id(layer) not in opened.numbers:
+        yield
+        return
+    opened.callers.append((layer, given))
+    try:
+        with scopes.current().named(tags.layer(opened.numbers[id(layer)])):
+            yield
+    finally:
+        opened.callers.pop()
 
 
 def layer_called(trace: Trace, layer: keras.Layer, given: Any, outputs: Tree) -> Tree:

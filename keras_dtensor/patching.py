@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 # The features whose patches wait for their first use.
 SCOPES, TABLES, TENSORS, FUSED_LOSS = "scopes", "tables", "tensors", "fused loss"
+TARGETS = "compile_for"
 
 _ABSENT = object()
 

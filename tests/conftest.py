@@ -66,6 +66,15 @@ def shared_path(tmp_path):
     return pathlib.Path(cluster.of_process_0("a test's folder", str(tmp_path)))
 
 
+@pytest.fixture
+def small_blocks(monkeypatch):
+    """Sequences of eight tokens count as long, and attention takes them four at a time."""
+    from keras_dtensor import attention
+
+    monkeypatch.setattr(attention, "LONG", 8)
+    monkeypatch.setattr(attention.blockwise, "SMALLEST_BLOCK", 4)
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     import keras

@@ -1,6 +1,7 @@
 """Contracts for the private APIs in the `_compat` modules. CI runs them on Keras 3.15 and 3.16."""
 
 import inspect
+import re
 import signal
 import types
 
@@ -12,7 +13,7 @@ from keras import layers
 from keras_dtensor import _compat
 from keras_dtensor.training import loops
 
-from .support import assert_close, mlp, normal
+from .support import ON_TENSORFLOW, assert_close, mlp, normal
 
 tensorflow_only = pytest.mark.engines("tf-dtensor")
 jax_only = pytest.mark.engines("jax")
@@ -569,3 +570,61 @@ def test_a_rounded_product_can_be_found_and_narrowed():
         (product,) = private.products_rounded_by(convert)
         private.narrow_result(product)
     assert "xf32>) -> tensor<3x3xbf16>" in lowered.as_text().split("stablehlo.convert")[0]
+
+
+def test_attention_goes_through_the_backends_module(monkeypatch):
+    x = keras.ops.ones((1, 2, 1, 8))
+    assert not _compat.can_fuse_attention(x, x, x, None)
+    assert hasattr(_compat.backend_nn, "_can_use_flash_attention") != ON_TENSORFLOW
+    names = list(inspect.signature(_compat.backend_nn.dot_product_attention).parameters)
+    assert names == list(inspect.signature(keras.ops.dot_product_attention).parameters)
+    monkeypatch.setattr(_compat.backend_nn, "dot_product_attention", lambda *_, **__: "ours")
+    assert keras.ops.dot_product_attention(x, x, x) == "ours"
+
+
+@jax_only
+def test_a_tracer_knows_what_made_it():
+    import jax
+
+    from keras_dtensor.backends.xla import _compat as xla
+
+    def function(x):
+        equation, position = xla.equation_of(jax.lax.add(x, np.float32(2)))
+        assert (equation.primitive.name, position, equation.invars[0]) == ("add", 0, x)
+        assert xla.literal_of(equation.invars[1]) == 2
+        assert (xla.equation_of(x), xla.literal_of(x)) == (None, None)
+        return x
+
+    jax.make_jaxpr(function)(np.float32(1))
+
+
+@jax_only
+def test_jax_can_be_told_of_a_gpu_that_is_not_there():
+    import jax
+
+    from keras_dtensor.backends.xla import _compat as xla
+
+    for owner, name in (xla.HAS_CAPABILITY, xla.IS_CAPABILITY):
+        assert getattr(owner, name)("9.0") is False
+    with pytest.raises(RuntimeError, match="cuDNN is not detected"):
+        getattr(*xla.CUDNN_VERSION)()
+    assert isinstance(xla.xla_bridge._plugin_callbacks, list) and not xla.register_cuda()
+    with xla.without_cache_writes():
+        assert jax.config.jax_persistent_cache_min_compile_time_secs == float("inf")
+
+
+@jax_only
+def test_a_sum_that_is_widened_afterwards_can_be_widened_itself():
+    import jax
+
+    from keras_dtensor.backends.xla import _compat as xla
+
+    def sums(x):
+        return (x.T @ x).T.astype("float32"), jax.lax.reduce_sum(x, (0,)).astype("float32")
+
+    x = jax.numpy.ones((257, 2), "bfloat16")  # which has no 257
+    lowered = jax.jit(sums).lower(x)
+    for convert in xla.operations(lowered, ["stablehlo.convert"]):
+        xla.widen_sums(convert)
+    assert "-> tensor<2x2xf32>" in re.search("dot_general.*", lowered.as_text())[0]
+    assert [float(total.max()) for total in lowered.compile()(x)] == [257, 257]

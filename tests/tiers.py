@@ -21,6 +21,7 @@ CORE = {
     "tensors/test_tensors.py::test_reversing_and_masking": ALL,
     # What is assumed of other libraries, and what is promised to users
     "test_compat.py": JAX | DTENSOR,
+    "backends/test_job_cache.py": JAX,
     "test_imports.py": JAX,
     "test_reference.py::test_the_reference": JAX,
     "test_reference.py::test_every_link": JAX,
@@ -36,6 +37,9 @@ CORE = {
     "sharding/test_values.py": JAX,
     "parallel/test_planning.py": JAX,
     # Each feature once
+    "attention/test_blockwise.py::test_a_mask_is_recognised_and_trains_as_on_one_device[mis": JAX
+    | XLA,
+    "attention/test_masks.py": JAX,
     "backends/test_compiled_steps.py": JAX | XLA,
     "backends/test_fused_attention.py": JAX,
     "checkpoint/test_callbacks.py::test_a_run_broken_off": JAX,

@@ -15,7 +15,7 @@ from .aliases import Function
 from .execution import Array, Executable, Executor, Port, Ports
 from .passes.ops import Key
 from .passes.partition import Flat, Stage, cut
-from .protocols import Batch, Input, Program, PureStep, Spec
+from .protocols import Batch, Input, Listing, Program, PureStep, Spec
 from .results import Check, Result
 from .storage import transfer
 from .storage.cell import Cell
@@ -98,6 +98,12 @@ class Chain(Program):
         ports = [port for own, _ in self._compiled for port in (*own.inputs, *(own.outputs or ()))]
         told = [(numbers.setdefault(key, len(numbers)), *rest) for key, *rest in ports]
         return hashlib.sha256(repr(told).encode()).hexdigest()[:12]
+
+    def listing(self) -> Listing:
+        """Of the stages that have a device in this process."""
+        own = [executable.listing() for _, executable in self._compiled if executable]
+        text = "\n".join(listing.text for listing in own).strip()
+        return Listing(text, [sent for listing in own for sent in listing.sent])
 
     def bind(self, arrays: Sequence[Input]) -> Callable[[], Result]:
         return functools.partial(self._run, dict(zip(self._flat.batch, arrays, strict=True)))

@@ -7,6 +7,7 @@ the new state once all stages have run.
 from __future__ import annotations
 
 import abc
+import functools
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -49,14 +50,16 @@ class Executable(Program):
     def __init__(self, executor: Executor, step: PureStep, ports: Ports) -> None:
         self.cells, self.replicated = step.cells, executor.replicated
         self._step, self._is_whole = step, ports.outputs is None
-        self._feed = executor.feeder([(spec, to) for _, spec, to in ports.inputs if to])
+        fed = [(spec, to) for _, spec, to in ports.inputs if to]
+        # Made when it is needed, since devices that only compile have none.
+        self._feeder = functools.cache(functools.partial(executor.feeder, fed))
 
     @abc.abstractmethod
     def run(self, inputs: list[Array]) -> list[Array]:
         """Update the cells, and return the outputs."""
 
     def bind(self, arrays: Sequence[Input]) -> Callable[[], Result]:
-        inputs = self._feed(arrays)
+        inputs = self._feeder()(arrays)
         return lambda: Result(self.run(inputs), self._step.checks)
 
 

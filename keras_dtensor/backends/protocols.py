@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import keras
 import numpy as np
@@ -14,7 +14,7 @@ import numpy as np
 from ..patching import Patch
 from ..sharding import Layout, Mesh
 from ..sharding.blocks import Source
-from ..sharding.layout import Axes
+from ..sharding.layout import Axes, Axis, Shape
 from .aliases import ArrayLike, Tensor, Tree
 from .effects import Effects
 from .passes.graph import Graph
@@ -46,9 +46,18 @@ class Batch:
     anchored: frozenset[Cell] | None = None
     # Whether a product that is then rounded to bfloat16 may be summed over devices in that dtype.
     narrow_sums: bool = False
+    # The shapes of the weights' gradients, which are otherwise summed in float32.
+    gradients: frozenset[Shape] = frozenset()
+    # The shapes of the tables that are looked up by columns, with the axes that split those.
+    tables: tuple[tuple[Shape, Axis], ...] = ()
     # Whether memory comes before speed, and whether each gradient is to be split once it is made.
     lean: bool = True
     splits_gradients: bool = False
+
+    @property
+    def parts(self) -> int:
+        """Into how many the rows are split."""
+        return Layout((self.axes,), self.mesh).parts[0]
 
     def layout(self, spec: Spec) -> Layout:
         if spec.shape and spec.shape[0] == self.rows:
@@ -110,6 +119,24 @@ class PureStep:
         return [*self.written, *self.read]
 
 
+class Sent(NamedTuple):
+    """One array of a collective. `layer` is the number in its tag."""
+
+    op: str
+    axes: tuple[str, ...]
+    layer: int | None
+    times: int
+    bytes: int
+    dtype: str
+
+
+class Listing(NamedTuple):
+    """A compiled program's text, and its collectives."""
+
+    text: str
+    sent: Sequence[Sent]
+
+
 class Program(Protocol):
     """A compiled step."""
 
@@ -129,6 +156,10 @@ class Program(Protocol):
         """Working memory with the state, the batch and the outputs."""
         return None
 
+    def listing(self) -> Listing:
+        """Empty if the engine does not show what it has compiled."""
+        return Listing("", ())
+
     def bind(self, arrays: Sequence[Input]) -> Callable[[], Result]:
         """Start moving a batch to the devices. Calling the result runs the step on it."""
 
@@ -147,6 +178,15 @@ class Backend(Protocol):
         """In all processes together."""
 
     def device_kind(self) -> str: ...
+
+    def device_name(self) -> str:
+        """Such as "NVIDIA H200", or else the kind."""
+
+    def check_target(self, gpu: object) -> str:
+        """The plain name of a GPU that `compiling_for` can take. Raises for any other."""
+
+    def compiling_for(self, gpu: str, count: int, per_host: int) -> AbstractContextManager[None]:
+        """Inside, steps are traced and compiled for these devices, and can't be run."""
 
     def device_memory(self) -> int | None:
         """The bytes that an accelerator says it has."""

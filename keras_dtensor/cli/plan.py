@@ -28,7 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--devices", type=int, metavar="N", help="how many to plan for; by default, those here")
     add("--mesh", type=mesh, metavar="batch=2,model=4", help="by default, the best shape")
     add("--memory-limit", metavar="40GiB", help="per device")
-    add("--profile", help="cpu, a100, h100 or tpu-v5e")
+    add("--profile", help="cpu, a100, h100, h200, b200 or tpu-v5e")
+    add("--compile-for", metavar="GPU", help="a100, h100, h200 or b200: show the compiled step")
     add("--objective", choices=("time", "traffic"), default="time")
     add("--layout-map", type=pathlib.Path, metavar="FILE", help="rules for the planner to keep")
     add("--check", type=pathlib.Path, metavar="FILE", help="estimate this plan, and make none")
@@ -74,8 +75,10 @@ def run(given: argparse.Namespace) -> int:
             model.compile(given.optimizer, "mse")
         if batch is None:
             batch = _batch(model, given.batch_size, given.length)
-        profile = auto.profile if checked else None
-        plan = dry_runs.plan(model, checked or auto, batch, profile=profile)
+        profile = given.profile if checked else None
+        plan = dry_runs.plan(
+            model, checked or auto, batch, profile=profile, compile_for=given.compile_for
+        )
     print(plan.summary())
     if given.save:
         plan.save(given.save)

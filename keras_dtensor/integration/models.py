@@ -105,7 +105,9 @@ def exporter(stock: Function) -> Function:
 def layer_caller(stock: Function) -> Function:
     def __call__(self: keras.Layer, *args: Any, **kwargs: Any) -> Any:
         if (trace := tracing.current) is not None:
-            return context.layer_called(trace, self, (args, kwargs), stock(self, *args, **kwargs))
+            with context.inside(self, (args, kwargs)):
+                outputs = stock(self, *args, **kwargs)
+                return context.layer_called(trace, self, (args, kwargs), outputs)
         if isinstance(self, keras.Model) and _is_eager_call(self, (args, kwargs)):
             session = session_of(self) or api.inherited_session(self)
             session = session or api.session_for_tables(self)

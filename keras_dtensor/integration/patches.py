@@ -10,7 +10,7 @@ from functools import partial
 
 import keras
 
-from .. import _compat, backends
+from .. import _compat, attention, backends
 from ..backends.aliases import Function
 from ..embedding import hooks as table_hooks
 from ..parallel import births
@@ -35,6 +35,7 @@ def table() -> Iterator[Patch]:
     yield Patch(keras.Operation, "__init__", scope_hooks.constructor, (SCOPES,))
     # A layer comes here once it is built, inside its own name scope.
     yield Patch(keras.Operation, "__call__", scope_hooks.caller, (SCOPES,))
+    yield Patch(_compat.backend_nn, "dot_product_attention", attention.wrapper)
 
     first_value = partial(creation.first_value, decide=births.decide)
     yield Patch(keras.Variable, "__init__", creation.constructor)

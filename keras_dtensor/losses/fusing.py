@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import keras
+
 from .. import backends, context, patching
 from ..backends.aliases import Tensor
 from ..backends.protocols import FREE, Trace, tracing
@@ -17,6 +19,7 @@ class Heads(context.Interceptor):
         self.fuses = fuses
         self._over_rows = Layout((plan.batch_axes,), plan.mesh)
         self._rows, self._training = rows, training
+        self._reduce_dtype = plan.options.reduce_dtype
         self._known: dict[int, tuple[Tensor, Head]] = {}
 
     def end(self) -> None:
@@ -43,12 +46,16 @@ class Heads(context.Interceptor):
 
     def chunking(self, trace: Trace, head: Head, chunks: int | None) -> Chunking:
         rows, (axis,), (parts,) = head.hidden.shape[0], self._over_rows.axes, self._over_rows.parts
-        align = self._over_rows.mesh.size == parts and backends.current().device_kind() != "cpu"
-        how = Chunking(chunks=chunks, align=align, with_gradients=self._training)
+        how = Chunking(chunks=chunks, with_gradients=self._training)
+        if backends.current().device_kind() != "cpu":
+            loops = keras.backend.backend() == "jax"  # DTensor would replicate a loop's arrays
+            how = how._replace(align=self._over_rows.mesh.size == parts, in_a_loop=loops)
         if parts == 1 or rows != self._rows or rows % parts:
             return how
         return how._replace(
-            groups=parts, constrain=lambda x: trace.constrain(x, (axis, FREE, FREE))
+            groups=parts,
+            constrain=lambda x: trace.constrain(x, (axis, FREE, FREE)),
+            reduce_dtype=self._reduce_dtype,
         )
 
 

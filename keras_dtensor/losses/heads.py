@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import keras
 from keras import ops
 
 from .. import _compat
-from ..backends.aliases import Tensor
+from ..backends.aliases import Function, Tensor, Tree
 
 # A chunk has about this many tokens for each hidden unit. With fewer, adding up the kernel's
 # gradient would take longer than the logits do.
 TOKENS_PER_UNIT, MAX_CHUNKS = 4, 16
+# It has fewer if its logits would be more than this many, since they then outweigh all else.
+MAX_LOGITS = 2**29
 # An accelerator's matrix units want the classes in multiples of this.
 ALIGNMENT = 128
 
@@ -73,6 +76,10 @@ class Chunking(NamedTuple):
     chunks: int | None = None
     align: bool = False
     with_gradients: bool = True
+    # In which the groups' gradients of the kernel are added up, if not as they are.
+    reduce_dtype: str | None = None
+    # A GPU's compiler would overlap chunks that are written out, and keep all their products.
+    in_a_loop: bool = False
 
 
 def crossentropy(labels: Tensor, logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -138,42 +145,78 @@ def _chunked(
 ) -> tuple[Any, list[Tensor]]:
     """The sum, and its gradients by `hidden`, `weights`, `kernel` and any `bias`."""
     (_, tokens, units), wide = hidden.shape, weights.dtype
-    count = how.chunks or min(max(tokens // (TOKENS_PER_UNIT * units), 1), MAX_CHUNKS)
+    wanted = max(tokens // (TOKENS_PER_UNIT * units), math.ceil(tokens * classes / MAX_LOGITS))
+    count = how.chunks or min(max(wanted, 1), MAX_CHUNKS)
     size, matrix = math.ceil(tokens / count), "vd" if tied else "dv"
     # No loss scale has reached these gradients, so float16 would underflow or overflow.
     safe = wide if keras.backend.standardize_dtype(kernel.dtype) == "float16" else kernel.dtype
-    losses, by_hidden, by_kernel, by_bias, latest = [], [], None, None, None
-    for start in range(0, tokens, size):
-        part, own, share = (x[:, start : start + size] for x in (hidden, labels, weights))
-        if latest is not None:
-            # Always zero, but it keeps a compiler from starting all the chunks at once.
-            part = part + ops.cast(latest > math.inf, part.dtype)
-        logits = how.constrain(ops.einsum(f"gmd,{matrix}->gmv", part, kernel))
-        logits = ops.cast(logits if bias is None else logits + bias, wide)
+
+    is_looped, used, offset, shared = how.in_a_loop and size < tokens, kernel, bias, matrix
+    if is_looped:  # each group gets its copy now, or the kernel would be gathered for each chunk
+        used = how.constrain(ops.broadcast_to(kernel, (how.groups, *kernel.shape)))
+        shared = f"g{matrix}"
+        if bias is not None:
+            offset = how.constrain(ops.broadcast_to(bias, (how.groups, 1, *bias.shape)))
+
+    def chunk(sums: list[Tensor], given: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        """Adds to the gradients by `kernel` and `bias`, and gives the tokens' losses and slopes."""
+        part, own, share = given
+        logits = how.constrain(ops.einsum(f"gmd,{shared}->gmv", part, used))
+        logits = ops.cast(logits if offset is None else logits + offset, wide)
         if logits.shape[-1] > classes:
             is_class = ops.reshape(ops.arange(logits.shape[-1]) < classes, (1, 1, -1))
             logits = ops.where(is_class, logits, -math.inf)
         loss, probabilities, hits = crossentropy(own, logits)
-        losses.append(loss)
-        latest = ops.expand_dims(ops.max(loss, axis=1, keepdims=True), -1)
         if not how.with_gradients:
-            continue
+            return [], [loss]
         slopes = (probabilities - ops.cast(hits, wide)) * ops.expand_dims(share, -1)
-        if bias is not None:
-            by_bias = _plus(by_bias, ops.sum(slopes, axis=1))
+        by_bias = [] if bias is None else [ops.sum(slopes, axis=1)]
         slopes = how.constrain(ops.cast(slopes, safe))
-        by_hidden.append(
-            how.constrain(ops.einsum(f"gmv,{matrix}->gmd", slopes, ops.cast(kernel, safe)))
-        )
+        by_hidden = how.constrain(ops.einsum(f"gmv,{shared}->gmd", slopes, ops.cast(used, safe)))
         product = how.constrain(ops.einsum(f"gmv,gmd->g{matrix}", slopes, ops.cast(part, safe)))
-        by_kernel = _plus(by_kernel, ops.cast(product, wide))
-        latest += by_kernel[:, :1, :1] + ops.cast(by_hidden[-1][:, :1, :1], wide)
-    each = ops.concatenate(losses, axis=1)
-    if not how.with_gradients:
-        return ops.sum(each * weights), []
-    sums = [ops.sum(x, axis=0) for x in (by_kernel, by_bias) if x is not None]
-    return ops.sum(each * weights), [ops.concatenate(by_hidden, axis=1), each, *sums]
+        added = [ops.cast(product, wide), *by_bias]
+        return list(map(operator.add, sums, added)) if sums else added, [loss, by_hidden]
+
+    if is_looped:
+        trained = [x for x in (kernel, bias) if x is not None and how.with_gradients]
+        zeros = [ops.zeros((how.groups, *x.shape), wide) for x in trained]
+        zeros[:1] = map(how.constrain, zeros[:1])
+        sums, (each, *by_hidden) = _looped(chunk, zeros, (hidden, labels, weights), size)
+    else:
+        sums, (each, *by_hidden) = _written_out(chunk, (hidden, labels, weights), size)
+    totals = [ops.sum(x, axis=0) for x in sums]
+    if sums and how.reduce_dtype and safe == kernel.dtype:
+        ones = ops.ones((how.groups,), how.reduce_dtype)  # since `sum` would widen it again
+        totals[0] = ops.einsum("g,gab->ab", ones, how.constrain(ops.cast(sums[0], ones.dtype)))
+    return ops.sum(each * weights), [*by_hidden, each, *totals]
 
 
-def _plus(total: Tensor, part: Tensor) -> Tensor:
-    return part if total is None else total + part
+def _written_out(chunk: Function, given: Sequence[Tensor], size: int) -> tuple[Tree, Tree]:
+    sums: list[Tensor] = []
+    results, latest = [], None
+    for start in range(0, given[0].shape[1], size):
+        part, *rest = (x[:, start : start + size] for x in given)
+        if latest is not None:
+            # Always zero, but it keeps a compiler from starting all the chunks at once.
+            part = part + ops.cast(latest > math.inf, part.dtype)
+        sums, (loss, *by_hidden) = chunk(sums, (part, *rest))
+        results.append((loss, *by_hidden))
+        latest = ops.expand_dims(ops.max(loss, axis=1, keepdims=True), -1)
+        if sums:
+            latest += sums[0][:, :1, :1] + ops.cast(by_hidden[0][:, :1, :1], loss.dtype)
+    return sums, [ops.concatenate(list(parts), axis=1) for parts in zip(*results, strict=True)]
+
+
+def _looped(chunk: Function, zeros: Tree, given: Sequence[Tensor], size: int) -> tuple[Tree, Tree]:
+    """Tokens of weight zero fill the last chunk up."""
+    groups, tokens = given[0].shape[:2]
+
+    def stacked(x: Tensor) -> Tensor:
+        x = ops.pad(x, [(0, 0), (0, -tokens % size), *[(0, 0)] * (len(x.shape) - 2)])
+        return ops.swapaxes(ops.reshape(x, (groups, -1, size, *x.shape[2:])), 0, 1)
+
+    def joined(x: Tensor) -> Tensor:
+        return ops.reshape(ops.swapaxes(x, 0, 1), (groups, -1, *x.shape[3:]))[:, :tokens]
+
+    sums, results = ops.scan(chunk, zeros, list(map(stacked, given)))
+    return sums, list(map(joined, results))

@@ -38,6 +38,8 @@ class Weight(NamedTuple):
     bare_path: str | None = None
     # Whether its layer uses it in one product, before which it can be gathered.
     is_kernel: bool = False
+    # Whether its layer looks rows up in it.
+    is_table: bool = False
 
 
 class Choice(NamedTuple):
@@ -153,6 +155,7 @@ class DataParallel(Distribution):
     Args:
         mesh: A `Mesh`. By default all the devices, along the axis "batch".
         remat: Whether the backward pass recomputes what lies inside each of the model's blocks.
+        reduce_dtype: "bfloat16" halves what the devices send to add up float32 gradients.
 
     Example:
 
@@ -164,8 +167,11 @@ class DataParallel(Distribution):
     ```
     """
 
-    def __init__(self, mesh: Mesh | None = None, *, remat: bool = False) -> None:
+    def __init__(
+        self, mesh: Mesh | None = None, *, remat: bool = False, reduce_dtype: str | None = None
+    ) -> None:
         super().__init__(mesh, remat=remat)
+        self.reduce_dtype = _reduce_dtype(reduce_dtype)
 
     def _options(self) -> Options:
         return dataclasses.replace(super()._options(), saves_memory=self.remat)
@@ -213,8 +219,11 @@ class FullySharded(Distribution):
         return (FSDP,) * len(self.mesh.axis_names)
 
     def _compute(self, weight: Weight, layout: Layout, source: str) -> Axes | None:
-        is_gathered = weight.is_kernel and source == "FullySharded" and layout.is_split
-        return (None,) * len(weight.shape) if is_gathered else None
+        if source != "FullySharded" or not layout.is_split:
+            return None
+        if weight.is_table and weight.shape[1] % math.prod(layout.parts) == 0:
+            return None, layout.axes[0] or layout.axes[1]
+        return (None,) * len(weight.shape) if weight.is_kernel else None
 
     def _weight(self, weight: Weight) -> Choice | None:
         return self._slots(weight) if self.stage == 3 else None
@@ -418,7 +427,7 @@ class Planned(Distribution):
             outputs=(*plan.outputs, *others),
             remat=given.remat,
             memory_limit=given.memory_limit,
-            estimate=given.estimate,
+            estimate=given.own_estimate,
         )
 
     def _for_parts(self) -> Distribution:

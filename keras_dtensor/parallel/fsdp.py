@@ -1,15 +1,17 @@
-"""Weights that are stored split, gathered for a product, and gathered again for its gradient."""
+"""Weights that are stored split: kernels are gathered for a product, and tables never are."""
 
 from __future__ import annotations
 
 import keras
 
-from .. import _compat
+from .. import _compat, context
 from ..backends.aliases import Tensor
 from ..backends.passes.remat import GATHER_KERNEL
 from ..backends.protocols import Trace
-from ..context import Interceptor
-from ..sharding import Axes, Plan
+from ..context import Interceptor, Output
+from ..sharding import Axes, Layout, Plan
+from ..sharding.layout import Axis, names_in
+from ..sharding.records import FSDP, Placement
 from ..variables.scopes import bare_name
 from ..variables.structure import Entry, Structure
 
@@ -26,6 +28,19 @@ def is_kernel(entry: Entry) -> bool:
     return bare_name(entry.variable) == "kernel" and isinstance(entry.layers[-1], _PRODUCTS)
 
 
+def is_table(entry: Entry) -> bool:
+    is_stock = entry.role == "weight" and isinstance(entry.layers[-1], keras.layers.Embedding)
+    return is_stock and bare_name(entry.variable) == "embeddings" and entry.variable.ndim == 2
+
+
+def columns(plan: Plan, placed: Placement) -> Axis:
+    """The axes of data parallelism that split a matrix's columns alone while it is in use."""
+    rows, across = (
+        placed.compute.axes if placed.compute and len(placed.shape) == 2 else (None, None)
+    )
+    return across if rows is None and set(names_in(across)) <= set(plan.axes_for(FSDP)) else None
+
+
 def gathered(trace: Trace, tensor: Tensor, split: Axes, whole: Axes, mark: str | None) -> Tensor:
     """The gradient goes the other way, which makes a reduce-scatter of its sum."""
     tensor = trace.constrain(tensor, split)
@@ -40,7 +55,7 @@ class ComputeLayouts(Interceptor):
         self._axes = {
             id(entry.variable): (placed.layout.axes, placed.compute.axes)
             for entry, placed in zip(structure.entries, plan.placements, strict=True)
-            if placed.compute and placed.compute != placed.layout
+            if placed.compute and placed.compute != placed.layout and not is_table(entry)
         }
 
     def weight_read(self, trace: Trace, weight: keras.Variable, value: Tensor) -> Tensor:
@@ -48,3 +63,50 @@ class ComputeLayouts(Interceptor):
         if axes is None or not _compat.inside_layer_call():
             return value
         return gathered(trace, keras.ops.convert_to_tensor(value), *axes, self._mark)
+
+
+class Lookups(Interceptor):
+    """Each device looks all the ids up in its own columns of a table, and then they swap parts.
+
+    So no device holds more than its share of the table, or of the batch's embeddings.
+    """
+
+    def __init__(
+        self, plan: Plan, structure: Structure, rows: int | None, gathers_again: bool
+    ) -> None:
+        self._gathers_again = gathers_again
+        self._rows, self._by_rows = rows, Layout((plan.batch_axes,), plan.mesh).axes[0]
+        self._tables = {
+            id(entry.layers[-1]): (entry.variable, placed.compute.axes)
+            for entry, placed in zip(structure.entries, plan.placements, strict=True)
+            if placed.compute and is_table(entry) and columns(plan, placed)
+        }
+        self._stored = {
+            id(entry.variable): placed.layout.axes
+            for entry, placed in zip(structure.entries, plan.placements, strict=True)
+            if entry.role == "weight" and entry.layers and id(entry.layers[-1]) in self._tables
+        }
+
+    def weight_read(self, trace: Trace, weight: keras.Variable, value: Tensor) -> Tensor:
+        layer, given = context.caller()
+        if id(weight) not in self._stored or id(layer) not in self._tables:
+            return value
+        value = trace.constrain(keras.ops.convert_to_tensor(value), self._stored[id(weight)])
+        if found := self._looked_up(layer, given):
+            return trace.constrain(value, found[1]) if found[0] is weight else value
+        # As a kernel's, a head's gradient is then split before the blocks are recomputed.
+        return trace.mark(value, GATHER_KERNEL) if self._gathers_again else value
+
+    def layer_output(self, trace: Trace, output: Output) -> None:
+        found, shape = self._looked_up(output.layer, output.arguments), output.tensor.shape
+        if found and len(shape) > 1 and (shape[0], shape[-1]) == (self._rows, found[0].shape[1]):
+            whole = (None,) * (len(shape) - 1)
+            by_columns = trace.constrain(output.tensor, (*whole, found[1][1]))
+            output.tensor = trace.constrain(by_columns, (self._by_rows, *whole))
+
+    def _looked_up(
+        self, layer: keras.Layer | None, given: context.Arguments
+    ) -> tuple[keras.Variable, Axes] | None:
+        """A table that makes logits is left to the partitioner, which gathers it."""
+        is_head = given[1].get("reverse", any(x is True for x in given[0][1:]))
+        return None if is_head else self._tables.get(id(layer))

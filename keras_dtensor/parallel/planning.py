@@ -217,7 +217,9 @@ def _place_weight(
     )
     if tables.is_table(entry.variable, entry.layers):
         return _placement(entry, layout, source, gradient=layout, slots=layout, compute=layout)
-    weight = _about(entry.key, entry.variable)._replace(is_kernel=fsdp.is_kernel(entry))
+    weight = _about(entry.key, entry.variable)._replace(
+        is_kernel=fsdp.is_kernel(entry), is_table=fsdp.is_table(entry)
+    )
     chosen = distribution._gradient(weight, layout), distribution._compute(weight, layout, source)
     gradient, compute = (layout if x is None else Layout(x, layout.mesh) for x in chosen)
     slots = slot_layout(weight, layout, distribution)

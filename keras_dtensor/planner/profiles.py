@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import re
 from numbers import Integral, Real
 from typing import Any
 
@@ -75,6 +76,14 @@ _PROFILES: dict[str, tuple[Any, ...]] = {
     "cpu": (1.2e10, 2e9, 8e8, 2e-4, 1e8, 5e-4, 8, None, False),
     "a100": (1.8e14, 1.6e12, 2.3e11, 2e-5, 2e10, 5e-5, 8, 72 * 10**9),
     "h100": (5e14, 2.7e12, 3.5e11, 2e-5, 4e10, 5e-5, 8, 72 * 10**9),
+    "h200": (5e14, 3.9e12, 3.5e11, 2e-5, 4e10, 5e-5, 8, 127 * 10**9),
+    "b200": (1.1e15, 6.4e12, 7e11, 2e-5, 4e10, 5e-5, 8, 162 * 10**9),
     "tpu-v5e": (1.2e14, 6.5e11, 8e10, 1e-5, 8e10, 1e-5, 8, 15 * 10**9),
 }
-FOR_KIND = {"cpu": "cpu", "gpu": "h100", "tpu": "tpu-v5e"}
+_FOR_KIND = {"cpu": "cpu", "gpu": "h100", "tpu": "tpu-v5e"}
+
+
+def name_for(kind: str, device_name: str) -> str:
+    """The profile that a device's own name has in it, such as "NVIDIA GH200 480GB"."""
+    found = (name for name in _PROFILES if re.search(rf"{name}(?!\d)", device_name.lower()))
+    return next(found, _FOR_KIND[kind])

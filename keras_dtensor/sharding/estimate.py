@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from .compiled import CompiledCollective, CompiledStep
 from .sizes import show_bytes
+
+COMPILER = "compiler"
 
 
 class Collective(NamedTuple):
@@ -24,7 +29,8 @@ class Collective(NamedTuple):
 class Estimate:
     """One step on one device. `memory` says what holds how many bytes at the peak.
 
-    `compiled_memory` is the compiler's own figure for the peak, once a step is compiled.
+    `compiled_memory` and `compiled_collectives` are the compiler's own, once a step is compiled.
+    If none was estimated, the profile is `COMPILER`, and `memory` and `collectives` repeat them.
     `repeated` describes the work that several devices will do alike.
     """
 
@@ -34,6 +40,23 @@ class Estimate:
     collectives: tuple[Collective, ...]
     compiled_memory: int | None = None
     repeated: tuple[str, ...] = ()
+    compiled_collectives: tuple[CompiledCollective, ...] | None = None
+
+    @classmethod
+    def of(cls, step: CompiledStep, estimate: Estimate | None) -> Estimate | None:
+        """`estimate` with the compiler's figures, if it has given any."""
+        if not step.text:
+            return estimate
+        if estimate is None or estimate.profile == COMPILER:
+            if step.memory_bytes is None:
+                return None
+            working = step.working_bytes or 0
+            memory = ("state and batch", step.memory_bytes - working), ("working memory", working)
+            sent = tuple(Collective(*one[:5], math.nan) for one in step.collectives)
+            estimate = cls(COMPILER, math.nan, memory, sent)
+        return dataclasses.replace(
+            estimate, compiled_memory=step.memory_bytes, compiled_collectives=step.collectives
+        )
 
     @property
     def memory_bytes(self) -> int:

@@ -17,7 +17,6 @@ from .sizes import show_bytes
 
 # A larger mesh is described in words alone.
 MAX_DRAWN_DEVICES = 1024
-COLLECTIVES_SHOWN = 8
 
 
 class Tile(NamedTuple):

@@ -11,8 +11,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from . import sites
+from . import repeats, sites
+from .compiled import COLLECTIVES_SHOWN, CompiledStep
 from .errors import LayoutError
+from .estimate import Estimate
 from .layout import Axes, Layout, show_axes
 from .layout_map import LayoutMap
 from .records import Placement, PlanRecord, layer_of
@@ -65,7 +67,10 @@ class Plan(PlanRecord):
         remat: The layer calls between which the backward pass recomputes.
         engine: "xla" or "dtensor".
         replicated: The work that is not split, by the estimate and in the steps compiled so far.
-        estimate: What a step is expected to cost, if the plan was made with data.
+        estimate: What a step is expected to cost, if the plan was made with data. Once a step
+            is compiled, it also has `compiled_memory` and `compiled_collectives`.
+        compiled: That step, after a run or with `compile_for`: its `memory_bytes`,
+            `working_bytes`, `collectives`, `attention` and `text`.
 
     Example:
 
@@ -101,6 +106,10 @@ class Plan(PlanRecord):
         options = dataclasses.replace(self.options, finds_remat=calls is None)
         return dataclasses.replace(self, remat=calls or (), options=options)
 
+    def with_compiled(self, step: CompiledStep) -> Plan:
+        """A copy that shows what the compiler made of it."""
+        return dataclasses.replace(self, compiled=step, estimate=Estimate.of(step, self.estimate))
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write JSON that can be edited. The estimate is left out, since an edit outdates it."""
         from . import files
@@ -134,13 +143,16 @@ class Plan(PlanRecord):
         memory = estimate.memory if estimate else (("state", self.bytes_per_device),)
         total = sum(size for _, size in memory)
         compiled = estimate and estimate.compiled_memory
+        by_size = sorted(groups.items(), key=lambda item: -sum(p.bytes for p in item[1]))
+        own, step, shown = self.own_estimate, self.compiled, COLLECTIVES_SHOWN
         return pictures.macros().plan(
             self,
-            groups=sorted(groups.items(), key=lambda item: -sum(p.bytes for p in item[1])),
+            groups=[(layout, _folded(placements)) for layout, placements in by_size],
             memory=memory,
             total=total,
             scale=max(total, self.memory_limit or 0, compiled or 0, 1),
-            collectives=estimate.collectives[: pictures.COLLECTIVES_SHOWN] if estimate else (),
+            collectives=own.collectives[:shown] if own else (),
+            sent=step.folded_collectives()[:shown] if step else (),
         )
 
     def to_layout_map(self) -> LayoutMap:
@@ -164,20 +176,21 @@ class Plan(PlanRecord):
         return LayoutMap(self.mesh, {re.escape(path): rules[path] for path in ordered})
 
     def summary(self, *, everything: bool = False) -> str:
-        """A table of the weights, with one line per other role unless `everything` is set."""
+        """A table of the weights, and what the step costs.
+
+        Repeated blocks share their lines, and so does all state of another role, unless
+        `everything` is set.
+        """
         rows = [("variable", "shape", "layout", "decided by", "bytes per device")]
         others = collections.defaultdict(list)
-        for p in self.placements:
-            if everything or p.role == "weight":
-                layout = show_axes(p.layout.axes)
-                if p.slots and p.slots != p.layout:
-                    layout += f", slots {show_axes(p.slots.axes)}"
-                if p.compute and p.compute != p.layout:
-                    layout += f", computed as {show_axes(p.compute.axes)}"
-                if isinstance(p.layout.mesh, sites.Site):
-                    layout += f" on {sites.show(p.layout.mesh.devices)}"
-                rows.append((p.path, str(p.shape), layout, p.source, f"{p.bytes_per_device:,}"))
-            else:
+        weights = [p for p in self.placements if p.role == "weight"]
+        for name, alike in (
+            [(p.path, [p]) for p in self.placements] if everything else _folded(weights)
+        ):
+            p, size = alike[0], sum(one.bytes_per_device for one in alike)
+            rows.append((name, str(p.shape), _show_layouts(p), _source(alike), f"{size:,}"))
+        for p in () if everything else self.placements:
+            if p.role != "weight":
                 others[p.role].append(p.bytes_per_device)
         for role, sizes in others.items():
             rows.append((f"({len(sizes)} {role} variables)", "", "", "", f"{sum(sizes):,}"))
@@ -188,6 +201,9 @@ class Plan(PlanRecord):
         ]
         total = sum(placement.bytes for placement in self.placements)
         shown = [(key, axes) for key, axes in self.outputs if everything or key == layer_of(key)]
+        outputs = [(key, [axes]) for key, axes in shown]
+        if not everything:
+            outputs = repeats.fold((key, axes, axes) for key, axes in shown)
         batch = " and ".join(self.batch_axes) or "no axis"
         lines = [
             f"{self.mesh}, batch split over {batch}, engine {self.engine}",
@@ -195,7 +211,7 @@ class Plan(PlanRecord):
             "-" * len(table[0]),
             *table[1:],
             f"State per device: {self.bytes_per_device:,} of {total:,} bytes",
-            *(f"Output of {key}: {show_axes(axes)}" for key, axes in shown),
+            *(f"Output of {key}: {show_axes(alike[0])}" for key, alike in outputs),
         ]
         if hidden := len(self.outputs) - len(shown):
             lines.append(f"Outputs laid out by the planner: {hidden}")
@@ -205,11 +221,35 @@ class Plan(PlanRecord):
             lines.append("The sequence is split between tensor-parallel blocks")
         if self.options.reduce_dtype:
             lines.append(f"Gradients are summed over the devices in {self.options.reduce_dtype}")
-        if self.estimate:
-            lines += self.estimate.lines(self.memory_limit)
+        if self.own_estimate:
+            lines += self.own_estimate.lines(self.memory_limit)
+        if self.compiled:
+            lines += self.compiled.lines()
         if self.replicated:
             lines.append(f"Replicated by the engine: {', '.join(self.replicated)}")
         return "\n".join(lines)
 
     def __repr__(self) -> str:
         return f"Plan({len(self.placements)} variables on {self.mesh}, engine={self.engine!r})"
+
+
+def _folded(placements: Sequence[Placement]) -> list[tuple[str, list[Placement]]]:
+    return repeats.fold(
+        (p.path, (p.shape, p.dtype, _show_layouts(p), re.sub(r"_?\d+", "", p.source)), p)
+        for p in placements
+    )
+
+
+def _source(alike: Sequence[Placement]) -> str:
+    return alike[0].source + ", and the like" * (len({p.source for p in alike}) > 1)
+
+
+def _show_layouts(p: Placement) -> str:
+    text = show_axes(p.layout.axes)
+    if p.slots and p.slots != p.layout:
+        text += f", slots {show_axes(p.slots.axes)}"
+    if p.compute and p.compute != p.layout:
+        text += f", computed as {show_axes(p.compute.axes)}"
+    if isinstance(p.layout.mesh, sites.Site):
+        text += f" on {sites.show(p.layout.mesh.devices)}"
+    return text

@@ -8,7 +8,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from .estimate import Estimate
+from .compiled import CompiledStep
+from .estimate import COMPILER, Estimate
 from .layout import Axes, Layout, Shape
 from .mesh import Mesh
 
@@ -84,6 +85,7 @@ class PlanRecord:
     layer_paths: Mapping[str, str] = field(default_factory=dict, compare=False)
     roles: tuple[str, ...] = ()
     options: Options = field(default_factory=Options)
+    compiled: CompiledStep | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         if not self.roles:
@@ -92,6 +94,11 @@ class PlanRecord:
         if self.estimate is not None:
             notes = dict.fromkeys((*self.estimate.repeated, *self.replicated))
             object.__setattr__(self, "replicated", tuple(notes))
+
+    @property
+    def own_estimate(self) -> Estimate | None:
+        """`estimate`, unless that only repeats the compiler's figures."""
+        return self.estimate if self.estimate and self.estimate.profile != COMPILER else None
 
     def path_of(self, output: str) -> str:
         """The path of the layer behind a key of `outputs`."""

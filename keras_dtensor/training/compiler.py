@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import re
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any
 
 import keras
 
 from .. import _compat, backends, context
+from ..attention import Attentions
 from ..backends.aliases import Tensor, Tree
 from ..backends.effects import Bypassed
 from ..backends.protocols import Batch, Input, Program, Spec
@@ -18,7 +22,8 @@ from ..losses import SparseCategoricalCrossentropy
 from ..losses.fusing import Heads
 from ..parallel import constraints, fsdp, sequence
 from ..parallel.placing import Placements
-from ..sharding import Layout, LayoutError, Mesh, Plan
+from ..sharding import LayoutError, Mesh, Plan
+from ..sharding.compiled import Attention, CompiledCollective, CompiledStep
 from ..sharding.layout import names_in
 from ..sharding.records import FSDP
 from ..variables.captures import Captures
@@ -27,6 +32,7 @@ from ..variables.structure import Structure
 
 # A short batch that needs this much more working memory than a full one is worth a warning.
 SHORT_BATCH_RATIO, SHORT_BATCH_BYTES = 1.25, 2**23
+NO_LAYER = "(loss, metrics or update)"
 
 
 @dataclasses.dataclass
@@ -46,8 +52,34 @@ class Compiled:
     batch: Batch
     outputs: trees.Skeleton
     captures: Captures
+    device: str
+    # The paths of the layers, by the numbers in their tags.
+    layers: Sequence[str]
+    attention: Sequence[Attention]
     # Of a step that stands for eager code: the layers' attributes, as its trace left them.
     attributes: Hashable = None
+
+    @functools.cached_property
+    def report(self) -> CompiledStep:
+        program, listing = self.program, self.program.listing()
+        totals: dict[tuple[Any, ...], tuple[int, int]] = {}
+        for op, axes, number, times, size, dtype in listing.sent:
+            key = op, axes, NO_LAYER if number is None else self.layers[number], dtype
+            before = totals.get(key, (0, 0))
+            totals[key] = before[0] + times, before[1] + size
+        sent = [
+            CompiledCollective(op, axes, layer, times, size, dtype)
+            for (op, axes, layer, dtype), (times, size) in totals.items()
+        ]
+        return CompiledStep(
+            self.name,
+            self.device,
+            program.memory_bytes(),
+            program.temporary_bytes(),
+            tuple(sorted(sent, key=lambda collective: -collective.bytes)),
+            tuple(dict.fromkeys(self.attention)),
+            listing.text,
+        )
 
 
 # A task, and its argument taken apart.
@@ -60,6 +92,8 @@ def interceptors(
     """Those that a plan asks for. Of those that can lay an output out, the first does."""
     gathers_again = training and all(p.layout.mesh == plan.mesh for p in plan.placements)
     yield fsdp.ComputeLayouts(plan, structure, gathers_again)
+    if plan.engine == "xla":  # DTensor would gather the table, or the batch, all the same
+        yield fsdp.Lookups(plan, structure, rows, gathers_again)
     yield constraints.PlannedOutputs(plan, training)
     if plan.options.sequence_parallel:
         yield sequence.Sequences(plan, structure, rows, gathers_again)
@@ -69,16 +103,22 @@ def interceptors(
     yield constraints.Gradients(plan, structure)
 
 
-def compile_step(plan: Plan, structure: Structure, engine: str, given: Given) -> Compiled:
-    """Trace and compile a step of the model, whose variables are where `plan` says."""
+def compile_step(
+    plan: Plan, structure: Structure, engine: str, given: Given, *, dry: bool = False
+) -> Compiled:
+    """Trace and compile a step of the model, whose variables are where `plan` says.
+
+    A `dry` one is never run, and puts nothing on the devices.
+    """
     (task, skeleton, arrays), model = given, structure.layers["."]
+    plan = dataclasses.replace(plan, engine=engine)
     batch, training = _batch(plan, arrays), task.name == "train"
     cells = [entry.variable.cell for entry in structure.entries]
-    captures = Captures(plan.mesh)
+    captures = Captures(None if dry else plan.mesh)
     placements = Placements(any(cell.layout.mesh != plan.mesh for cell in cells))
     heads = Heads(plan, batch.rows, training, _has_fused_loss(model, task) or None)
-    planned = interceptors(plan, structure, batch.rows, training)
-    chain = [captures, placements, *planned, heads, OptimizerBuilds()]
+    planned, attentions = interceptors(plan, structure, batch.rows, training), Attentions(engine)
+    chain = [captures, placements, *planned, heads, attentions, OptimizerBuilds()]
     outputs: list[trees.Skeleton] = []
 
     def function(inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -94,11 +134,17 @@ def compile_step(plan: Plan, structure: Structure, engine: str, given: Given) ->
             with _compat.without_stock_distribution():
                 program = backends.current().compile(function, cut, cells, engine)
             batch = dataclasses.replace(batch, sample=())
-            return Compiled(task.name, program, batch, outputs[-1], captures)
+            paths = list(map(_compat.layer_path, structure.layers.values()))
+            about = backends.current().device_name(), paths, attentions.calls
+            return Compiled(task.name, program, batch, outputs[-1], captures, *about)
         except Bypassed:
             heads.fuses = False
         except context.Retrace:
             continue
+        except (TypeError, NotImplementedError) as error:
+            # What JAX says of a forward derivative through a custom gradient.
+            if not re.search("forward-mode|custom_lin", str(error)) or not attentions.give_up():
+                raise
         finally:
             _compat.set_added_losses(model, [])  # they are the trace's tensors
 
@@ -115,6 +161,8 @@ def _batch(plan: Plan, arrays: Sequence[Input]) -> Batch:
     return dataclasses.replace(
         batch_of(arrays, plan.mesh, plan.batch_axes),
         narrow_sums=plan.options.reduce_dtype is not None,
+        gradients=frozenset(p.shape for p in plan.placements if p.gradient),
+        tables=tuple((p.shape, axis) for p in plan.placements if (axis := fsdp.columns(plan, p))),
         lean=plan.options.saves_memory,
         splits_gradients=not split_over.isdisjoint(plan.axes_for(FSDP)),
     )
@@ -138,8 +186,7 @@ def _in_stages(plan: Plan, structure: Structure, batch: Batch) -> Batch:
 
 def check_short_batch(short: Compiled, others: Iterable[Compiled]) -> None:
     """Warn if a batch that the devices don't divide needs more memory than a longer one."""
-    batch = short.batch
-    parts = Layout((batch.axes,), batch.mesh).parts[0]
+    batch, parts = short.batch, short.batch.parts
     if not batch.rows or batch.rows % parts == 0:
         return
     for full in others:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any
 
 import keras
@@ -19,9 +20,9 @@ from ..planner.profiles import DeviceProfile
 from ..sharding import Plan
 from ..sharding.records import layer_of
 from ..variables.structure import walk
-from . import building, tracing
+from . import building, targets, tracing
 from .api import inherited_session, require_model
-from .compiler import Task
+from .compiler import Given, Task
 from .session import Session, session_of
 
 
@@ -31,6 +32,7 @@ def plan(
     data: Tree = None,
     *,
     profile: DeviceProfile | str | None = None,
+    compile_for: str | None = None,
 ) -> Plan:
     """Say where a distribution would put a model's state. It needs neither values nor devices.
 
@@ -40,6 +42,9 @@ def plan(
         data: One global batch such as `(x, y)`, of arrays or `keras.KerasTensor`s. It builds an
             unbuilt model, and gives the plan an estimate.
         profile: The `DeviceProfile` of that estimate, or its name. An `AutoParallel` has its own.
+        compile_for: "a100", "h100", "h200" or "b200". The step on `data` is compiled for as many of
+            these GPUs as the mesh has, on hosts of the profile's `devices_per_host`, and the plan
+            has the compiler's figures. It needs the JAX backend and the `cuda` extra, but no GPU.
 
     Returns:
         A `Plan`.
@@ -58,7 +63,9 @@ def plan(
     if session is None and distribution is None:
         raise ValueError(f"{model.name} is not distributed. Call kd.plan(model, distribution).")
     chosen = session.distribution if session and distribution is None else resolve(distribution)
-    engine = backends.current().engines[0]
+    gpu = None if compile_for is None else backends.current().check_target(compile_for)
+    if gpu and data is None:
+        raise ValueError("compile_for compiles a step. Pass one batch as data=(x, y).")
     if profile is not None and isinstance(chosen, AutoParallel):
         raise ValueError(
             "AutoParallel plans for its own profile. Give it AutoParallel(profile=...)."
@@ -69,27 +76,48 @@ def plan(
     if not _compat.has_weights_or_needs_none(model):
         raise ValueError(f"{model.name} has no weights yet. Pass one batch as data=(x, y).")
 
-    in_use = session is not None and chosen is session.distribution
-    if isinstance(chosen, AutoParallel) and data is not None:
-        own = automatic.own_plans(chosen, walk(model), engine)[0]
-        problem = _trace(model, data, own)
-        best = automatic.Chooser(chosen, walk(model), problem, chosen._limit()).best(checked=False)
-        if not chosen.remat:
-            return best
-        best = best.with_remat(automatic.blocks_of(problem))
-        return automatic.estimated(best, problem, chosen.profile)
-    if isinstance(chosen, AutoParallel) and not in_use:
-        raise ValueError("AutoParallel plans from a step. Pass one batch as data=(x, y).")
-    if session and in_use:
+    given = None if data is None else _step(model, data)
+    if isinstance(chosen, AutoParallel) and given is not None:
+        return _automatic(model, chosen, given, gpu)
+    if session and chosen is session.distribution:
         found = session.next_plan(afresh=distribution is not None)
+    elif isinstance(chosen, AutoParallel):
+        raise ValueError("AutoParallel plans from a step. Pass one batch as data=(x, y).")
     else:
-        found = planning.make_plan(walk(model), chosen, engine)
-    if data is None:
+        found = planning.make_plan(walk(model), chosen, backends.current().engines[0])
+    if given is None:
         return found
-    problem = _trace(model, data, found)
-    if chosen.remat:
-        found = found.with_remat(automatic.blocks_of(problem))
-    return automatic.estimated(found, problem, automatic.profile_for(profile))
+    costs = automatic.profile_for(gpu if profile is None else profile)
+    with targets.as_on(gpu, found.mesh.size, costs):
+        problem = _trace(model, given, found)
+        if chosen.remat:
+            found = found.with_remat(automatic.blocks_of(problem))
+        found = automatic.estimated(found, problem, costs)
+        return targets.compiled(model, found, given, chosen._is_default) if gpu else found
+
+
+def _automatic(model: keras.Model, auto: AutoParallel, given: Given, gpu: str | None) -> Plan:
+    """With a GPU to compile for, the plan is held to the limit by the compiler's figure."""
+    is_for_these = auto._profile is None or auto.profile.name == automatic.profile_for(None).name
+    if gpu and auto._profile is None:
+        auto = copy.copy(auto)
+        auto.profile = automatic.profile_for(gpu)
+    limit = auto._limit(runs_here=is_for_these and not gpu)
+    own = automatic.own_plans(auto, walk(model), backends.current().engines[0])[0]
+    with targets.as_on(gpu, auto.mesh.size, auto.profile):
+        problem = _trace(model, given, own)
+        chooser = automatic.Chooser(auto, walk(model), problem, limit)
+        found = chooser.best(checked=gpu is not None)
+        while True:
+            if auto.remat:
+                found = found.with_remat(automatic.blocks_of(problem))
+                found = automatic.estimated(found, problem, auto.profile)
+            if gpu:
+                found = targets.compiled(model, found, given, auto._is_default)
+            needed = found.compiled and found.compiled.memory_bytes
+            if not needed or needed <= limit:
+                return found
+            found = chooser.smaller(needed)
 
 
 def _batch(model: keras.Model, data: Tree) -> tuple[Any, ...]:
@@ -125,7 +153,7 @@ def _build(model: keras.Model, session: Session | None, batch: tuple[Any, ...]) 
             _compat.initialize_pending()
 
 
-def _trace(model: keras.Model, batch: tuple[Any, ...], own: Plan) -> Problem:
+def _step(model: keras.Model, batch: tuple[Any, ...]) -> Given:
     """Training, unless the model is not compiled or the batch lacks the labels for its loss."""
     backend = backends.current()
     is_stock = not building.has_custom_step(model, "train")
@@ -136,6 +164,10 @@ def _trace(model: keras.Model, batch: tuple[Any, ...], own: Plan) -> Problem:
             with _compat.pending_hidden():
                 _compat.build_loss_and_metrics(model, building.symbolic(batch))
         task = Task(kind, lambda data: backend.step(model, kind, data))
-        given = task, *trees.split(batch if len(batch) > 1 else batch[0], trees.to_host)
-        laid_out = {layer_of(key) for key, _ in own.outputs}
+        return task, *trees.split(batch if len(batch) > 1 else batch[0], trees.to_host)
+
+
+def _trace(model: keras.Model, given: Given, own: Plan) -> Problem:
+    laid_out = {layer_of(key) for key, _ in own.outputs}
+    with _compat.outside_stateless_scope():
         return tracing.trace_step(model, given, own.engine, laid_out)

@@ -93,7 +93,10 @@ class Session:
         else:
             plan = dataclasses.replace(state.plan, engine=state.engine)
         replicated = {op for c in self.programs.values() for op in c.program.replicated}
-        return dataclasses.replace(plan, replicated=tuple(sorted(replicated)))
+        plan = dataclasses.replace(plan, replicated=tuple(sorted(replicated)))
+        if self.programs and state.is_current(structure) and plan == state.plan:
+            return plan.with_compiled(max(self.programs.values(), key=_weight).report)
+        return plan
 
     def use(self, distribution: Distribution, whole: bool) -> None:
         """Plan for `distribution` and move there. If the plan is refused, nothing changes."""
@@ -215,6 +218,12 @@ class Session:
                 "raise the limit, or let a new kd.AutoParallel plan for this step."
             )
         return False
+
+
+def _weight(compiled: Compiled) -> tuple[int, int, int]:
+    """A plan shows the training step if there is one, on the batch that needs the most."""
+    rank = STEPS.index(compiled.name) if compiled.name in STEPS else -1
+    return rank, compiled.program.memory_bytes() or 0, compiled.batch.rows or 0
 
 
 _sessions: weakref.WeakSet[Session] = weakref.WeakSet()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import itertools
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ import keras
 import numpy as np
 
 from .. import _compat, backends, context
+from ..attention import Attentions, stand_ins
 from ..backends.aliases import Tensor
 from ..backends.passes.graph import Graph
 from ..backends.protocols import Spec, Trace
@@ -43,7 +45,7 @@ def trace_step(model: keras.Model, given: Given, engine: str, laid_out: Collecti
     trained: list[keras.Variable] = []
 
     def function(inputs: Sequence[Tensor]) -> list[Tensor]:
-        with context.step(structure.layers, [held, Captures(), marker]):
+        with context.step(structure.layers, [held, Captures(), marker, Attentions(engine, True)]):
             result = task.function(skeleton.fill(inputs))
             outputs = trees.split(result, keras.ops.convert_to_tensor)[1]
             trained.clear()
@@ -55,13 +57,14 @@ def trace_step(model: keras.Model, given: Given, engine: str, laid_out: Collecti
                         trained.append(weight)
         return outputs
 
-    twins = {id(one): _twin(one) for one in structure.optimizers.values() if not one.built}
-    with _compat.pending_hidden(), _lent_cells(structure) as cells:
+    twins = {id(one): twin_of(one) for one in structure.optimizers.values() if not one.built}
+    with _compat.pending_hidden(), lent_cells(structure) as cells:
         try:
             with _compat.without_stock_distribution():
                 graph = backends.current().trace_graph(function, batch, cells, engine)
         finally:
             _compat.set_added_losses(model, [])  # they are the trace's tensors
+        stand_ins.count(graph)
         slots, others = _optimizer_bytes(structure, updated, twins)
     if len(walk(model).entries) > len(structure.entries):  # the trace built something
         return trace_step(model, given, engine, laid_out)
@@ -101,14 +104,15 @@ class _Marker(Interceptor):
 
 
 @contextlib.contextmanager
-def _lent_cells(structure: Structure) -> Iterator[list[Any]]:
-    """Each variable's cell. An ordinary one gets an empty cell for a while."""
+def lent_cells(structure: Structure, layouts: Sequence[Layout] = ()) -> Iterator[list[Any]]:
+    """Each variable's cell. Ordinary ones, or all if there are `layouts`, borrow empty cells."""
     with contextlib.ExitStack() as stack:
-        for variable in (entry.variable for entry in structure.entries):
-            if not is_sharded(variable):
+        for entry, layout in itertools.zip_longest(structure.entries, layouts):
+            variable = entry.variable
+            if layout is not None or not is_sharded(variable):
                 stack.callback(_give_back, variable, type(variable), dict(vars(variable)))
                 spec = Spec(shape_of(variable), dtype_of(variable))
-                layout = Layout.replicated(_NOWHERE, len(spec.shape))
+                layout = layout or Layout.replicated(_NOWHERE, len(spec.shape))
                 set_cell(variable, backends.current().empty_cell(variable, spec, layout))
         yield [entry.variable.cell for entry in structure.entries]
 
@@ -125,7 +129,7 @@ def _tensor(graph: Graph, cell: Any) -> int:
     return graph.state[cell]
 
 
-def _twin(optimizer: keras.Optimizer) -> keras.Optimizer:
+def twin_of(optimizer: keras.Optimizer) -> keras.Optimizer:
     """Built in an optimizer's place, to count its slots."""
     config = optimizer.get_config()
     if "learning_rate" in config:  # which may be a function

@@ -45,7 +45,7 @@ def test_the_kernel_gets_each_devices_rows_and_heads():
         assert_fits_alike(
             attending, layouts, normal(11, 6, 8), normal(11, 6, 8, seed=1), batch_size=8
         )
-    for rows in (4, 3):  # two devices don't divide the last batch
+    for rows in (4, 2):  # the last batch's three rows are filled up for two devices
         assert ((rows, 6, 2, 4), (rows, 6, 2, 4), (rows, 1, 6, 6)) in seen
 
 
@@ -59,7 +59,9 @@ def test_the_planner_counts_the_kernels_work():
         model = attending(8, "mixed_bfloat16")
         assert kd.plan(model, kd.AutoParallel(SQUARE), shapes).estimate.memory_bytes
         own = kd.plan(model, kd.DataParallel())
-        return work.flops(dry_runs._trace(model, dry_runs._batch(model, shapes), own))
+        return work.flops(
+            dry_runs._trace(model, dry_runs._step(model, dry_runs._batch(model, shapes)), own)
+        )
 
     with mock.patch(CAN_FUSE, return_value=False):
         plain = flops()

@@ -6,6 +6,7 @@ import pytest
 
 import keras_dtensor as kd
 
+from ..attention.models import attending, data
 from ..conformance.test_keras_hub import DATA, hub
 from ..conformance.test_memory_savers import QUIET, language_model
 from ..embedding.reference import Reference, model_of
@@ -64,6 +65,21 @@ def test_gpt2_keeps_cudnns_attention(compiled):  # noqa: F811
     y = integers(19, 8, 128, seed=1)
     assert_fits_alike(make, kd.DataParallel(), x, y, batch_size=4, tolerance=1e-2)
     assert "__cudnn$fmha" in compiled[0].as_text()
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral", "keras"])
+def test_cudnn_takes_a_masks_parts_and_other_padding_goes_around_it(name):
+    def make():
+        return attending(name, 512, width=64, dtype="mixed_bfloat16")
+
+    # A batch that is padded at the end, and then one with holes.
+    at_the_end = np.arange(512) < np.array([[512], [200], [1], [0]])
+    ids = np.concatenate([at_the_end, integers(2, 4, 512)]).astype("int32")
+    given = {"batch_size": 4, "tolerance": 3e-2}
+    model, reference = assert_fits_alike(make, kd.DataParallel(), *data(ids), **given)
+    assert kd.plan(model).compiled.attention[0].kernel == "fused"
+    x = data(ids)[0]
+    assert_close(model.predict(x, 4, verbose=0), reference.predict(x, 4, verbose=0), 0.25)
 
 
 @pytest.mark.parametrize("model", DATA, ids=lambda model: model.__name__)

@@ -1,6 +1,7 @@
 """The fused loss checks what it assumes: each case here must give the stock loss's numbers."""
 
 import contextlib
+import re
 
 import keras
 import numpy as np
@@ -11,6 +12,7 @@ import keras_dtensor as kd
 
 from ..backends.test_compiled_steps import compiled  # noqa: F401
 from ..support import assert_close, assert_same_state, integers, normal
+from .test_memory_savers import language_model, megatron
 
 X, Y = normal(8, 3, 4), integers(5, 8, 3)
 on_tensorflow = pytest.mark.engines("tf-xla", "tf-dtensor")
@@ -248,3 +250,22 @@ def test_a_custom_step_may_take_a_gradient_of_a_gradient():
             return {"total": value}, (weights, state[1], slots, state[3])
 
     assert_trains_alike(lambda: classifier(kind=Penalised))
+
+
+@pytest.mark.engines("jax")
+@pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.parametrize("kind", ["fully_sharded", "by_classes"])
+def test_an_accelerator_takes_the_chunks_in_a_loop(kind, tied, monkeypatch):
+    monkeypatch.setattr(kd.backends.current(), "device_kind", lambda: "gpu")
+    data, quiet = (integers(40, 8, 8), integers(40, 8, 8, seed=1)), {"verbose": 0, "shuffle": False}
+    # Three chunks don't divide a device's tokens.
+    ours = kd.losses.SparseCategoricalCrossentropy(True, ignore_class=3, chunks=3)
+    stock = keras.losses.SparseCategoricalCrossentropy(True, ignore_class=3)
+    model, reference = (language_model(loss, tied) for loss in (ours, stock))
+    kd.distribute(model, megatron(tied=tied) if kind == "by_classes" else kd.FullySharded())
+    assert_close(model.fit(*data, **quiet).history, reference.fit(*data, **quiet).history)
+    assert_same_state(model, reference)
+    assert_close(model.evaluate(*data, verbose=0), reference.evaluate(*data, verbose=0))
+    step = kd.plan(model).compiled
+    assert " while(" in step.text
+    assert not re.search(r"all-gather\(.*/while/body", step.text)

@@ -27,6 +27,7 @@ distribution = kd.DataParallel()
 # What a page takes its reader to have.
 GIVEN = {
     "checkpoints.md": MODEL,
+    "gpus.md": f"{MODEL}model.save('model.keras')",
     "hosts.md": f"""{MODEL}
 import tensorflow as tf
 files, global_batch = tf.data.Dataset.range(4), 32
@@ -43,8 +44,13 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+# That page needs the CUDA plugin, so `make test-cuda` runs it.
+@pytest.mark.parametrize("page", [p for p in PAGES if p.name != "gpus.md"], ids=lambda p: p.name)
 def test_a_page_runs(page, engine, tmp_path, monkeypatch):
+    run_page(page, engine, tmp_path, monkeypatch)
+
+
+def run_page(page, engine, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(pathlib.Path(sys.executable).parent), prepend=os.pathsep)
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     program = "\n".join([GIVEN.get(page.name, ""), *blocks(page, "python")])

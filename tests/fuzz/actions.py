@@ -1,15 +1,19 @@
 """What a user does to a model, done to both of a `Pair`. The state is compared after each."""
 
+import contextlib
 import copy
 import pathlib
 import random
 import tempfile
+from unittest import mock
 
 import keras
 import pytest
 
 import keras_dtensor as kd
+from keras_dtensor import attention
 
+from . import models
 from .cases import Case
 from .layers import Drawn
 from .pair import Pair, assert_alike, to_numpy
@@ -167,11 +171,21 @@ CHANGES = {
 MOVING = ("switch", "restore", "resume")
 
 
+@contextlib.contextmanager
+def _limits(case: Case):
+    """For attention in blocks, four tokens are a long sequence, and two blocks that overlap."""
+    with contextlib.ExitStack() as stack:
+        if any("in_blocks" in part.tags for part in models.parts_of(case.net)):
+            stack.enter_context(mock.patch.object(attention, "LONG", models.LENGTH))
+            stack.enter_context(mock.patch.object(attention.blockwise, "SMALLEST_BLOCK", 3))
+        yield
+
+
 def run_case(case: Case) -> None:
     """Raises at the first error, or difference from the reference."""
     # Keras draws its seeds from here. Its own `set_random_seed` makes TensorFlow drop every kernel.
     random.seed(case.data.seed)
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, _limits(case):
         pair = Pair(case, pathlib.Path(folder))
         for number, name in enumerate(case.actions, 1):
             try:

@@ -130,6 +130,16 @@ BLOCKS = {
         lambda m: [m.drawn(layers.GroupQueryAttention, 2, 4, 2)],
         lambda parts, x: x + parts[0](x, x, use_causal_mask=True),
     ),
+    "long_attention": Part(
+        lambda m: [m.drawn(layers.MultiHeadAttention, 2, 3)],
+        lambda parts, x: parts[0](x, x),
+        ("in_blocks",),
+    ),
+    "windowed_attention": Part(
+        lambda m: [m.drawn(layers.GroupQueryAttention, 2, 4, 2, sliding_window=2)],
+        lambda parts, x: x + parts[0](x, x, use_causal_mask=True),
+        ("in_blocks",),
+    ),
     "lstm": Part(lambda m: [m.recurrent(layers.LSTM)], tags=("recurrent",)),
     "bidirectional": Part(bidirectional, tags=("recurrent",)),
     "stateful_rnn": Part(lambda m: [m.recurrent(layers.SimpleRNN, stateful=True)]),

@@ -181,6 +181,7 @@ class Pair:
             check()
 
     def check_shards(self) -> None:
+        assert kd.plan(self.model).summary()  # which reads the compiled step, if there is one
         """The state lies on the devices as the plan says, and replicas agree."""
         plan = kd.plan(self.model)
         if not self.spread.kind.startswith("auto"):

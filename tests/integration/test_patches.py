@@ -67,6 +67,7 @@ def test_a_feature_is_patched_from_its_first_use_until_shutdown():
             table_config = kd.embedding.TableConfig(4, 2)
             kd.layers.ShardedEmbedding({"a": kd.embedding.FeatureConfig(table_config)})
         patching.use(patching.FUSED_LOSS)
+        patching.use(patching.TARGETS)
         everything = rows(*(feature for row in table for feature in row.features))
         assert changed() == everything
 

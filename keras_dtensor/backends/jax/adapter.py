@@ -20,7 +20,7 @@ from ..passes.graph import Graph
 from ..protocols import Batch, Program, Spec, StepFunction
 from ..storage import transfer
 from ..storage.cell import Cell
-from ..xla import _compat, arrays, cache, debugging
+from ..xla import _compat, arrays, cache, debugging, targets
 from ..xla.executor import XlaExecutor
 from ..xla.stores import XlaStore
 from . import attention, stages, to_graph, tracer
@@ -29,7 +29,9 @@ from . import attention, stages, to_graph, tracer
 class Adapter:
     engines: tuple[str, ...] = ("xla",)
     builds_before_stepping = True
-    patches: Sequence[Patch] = (Patch(jax.nn, "dot_product_attention", attention.per_device),)
+    patches: Sequence[Patch] = (*attention.PATCHES, *targets.PATCHES)
+    check_target = staticmethod(targets.check)
+    compiling_for = staticmethod(targets.compiling_for)
 
     owners = staticmethod(arrays.owners)
     is_tracing = staticmethod(_compat.is_tracing)
@@ -53,6 +55,9 @@ class Adapter:
 
     def device_kind(self) -> str:
         return arrays.devices()[0].platform
+
+    def device_name(self) -> str:
+        return arrays.devices()[0].device_kind
 
     def device_memory(self) -> int | None:
         device = jax.local_devices(backend=self.device_kind())[0]

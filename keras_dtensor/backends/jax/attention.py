@@ -1,63 +1,129 @@
-"""Runs cuDNN's fused attention on each device's own rows and heads.
+"""`Kernels` for JAX, and cuDNN's kernels on each device's own rows and heads.
 
-Left to the partitioner, the kernel refuses operands that happen to be split in different ways, and
-its call holds an address, which keeps processes and the compile cache from agreeing on a program.
+Left to the partitioner, an LSTM would compute all rows on every device. Attention would refuse
+operands that happen to be split in different ways, and its call would hold an address, which keeps
+processes and the compile cache from agreeing on a program.
 """
 
 from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Iterable
+import warnings
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+from jax.experimental import rnn
 
+from ...patching import Patch
+from ...sharding import Mesh
 from ..aliases import Function, Tensor
 from ..protocols import Batch, tracing
-from ..xla import manual
+from ..xla import manual, targets
+from . import origins
 from .tracer import JaxTrace
 
 # Where each operand has its heads. All have their rows first.
 _HEADS = {"query": 2, "key": 2, "value": 2, "bias": 1, "mask": 1}
 _UNSUPPORTED = ("query_seq_lengths", "key_value_seq_lengths", "return_residual")
 
+value = origins.value
 
-def per_device(stock: Function) -> Function:
-    """Wraps `jax.nn.dot_product_attention`."""
+
+def fused(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
+    return jax.nn.dot_product_attention(query, key, value, implementation="cudnn", **options)
+
+
+def per_device(function: Function, heads: Sequence[int], *operands: Tensor) -> Tensor:
+    query, key, *_ = operands
+    if (batch := _split_batch(len(query))) is None:
+        return function(*operands)
+    mesh, rows = batch.mesh, batch.axes or None
+    others = _dividing(key.shape[2], (n for n in mesh.axis_names if n not in batch.axes), mesh)
+    operands = tuple(_filled(x, batch) if len(x) > 1 else x for x in operands)
+    splits = [
+        tuple({0: rows, at: others}.get(d) if size > 1 else None for d, size in enumerate(x.shape))
+        for x, at in zip(operands, heads, strict=True)
+    ]
+    return manual.shard_map(function, mesh, splits, splits[0])(*operands)[: len(query)]
+
+
+def _filled(array: Tensor, batch: Batch) -> Tensor:
+    """With copies of its last row, until the devices divide the rows."""
+    spare = -len(array) % batch.parts
+    return jnp.pad(array, [(0, spare), *[(0, 0)] * (array.ndim - 1)], "edge") if spare else array
+
+
+def _split_batch(rows: int) -> Batch | None:
+    """The step's, if these are its rows and code can be run on each device."""
+    if not isinstance(trace := tracing.current, JaxTrace) or not manual.is_possible(trace.batch):
+        return None
+    return trace.batch if trace.batch.rows and rows % trace.batch.rows == 0 else None
+
+
+def _dividing(size: int, names: Iterable[str], mesh: Mesh) -> tuple[str, ...] | None:
+    taken: list[str] = []
+    for name in names:
+        if size % math.prod(mesh.shape[n] for n in (*taken, name)) == 0:
+            taken.append(name)
+    return tuple(taken) or None
+
+
+def _attention(stock: Function) -> Function:
+    """For the calls that `keras_dtensor.attention` leaves to Keras, and for a user's own."""
 
     def attention(*args: Any, **kwargs: Any) -> Tensor:
-        trace = tracing.current
-        if isinstance(trace, JaxTrace) and kwargs.get("implementation") == "cudnn":
-            return _by_parts(stock, trace.batch, inspect.signature(stock).bind(*args, **kwargs))
-        return stock(*args, **kwargs)
+        if tracing.current is None or kwargs.get("implementation") != "cudnn":
+            return stock(*args, **kwargs)
+        call = inspect.signature(stock).bind(*args, **kwargs)
+        given = {k: v for k, v in call.arguments.items() if v is not None and v is not False}
+        if given["query"].ndim != 4 or given.keys() & _UNSUPPORTED:
+            return stock(**given)
+        names = [name for name in _HEADS if name in given]
+        operands = [jax.lax.broadcast_to_rank(given.pop(name), 4) for name in names]
+
+        def on_device(*shards: Tensor) -> Tensor:
+            return stock(**dict(zip(names, shards, strict=True)), **given)
+
+        return per_device(on_device, [_HEADS[name] for name in names], *operands)
 
     return attention
 
 
-def _by_parts(stock: Function, batch: Batch, call: inspect.BoundArguments) -> Tensor:
-    given = {k: v for k, v in call.arguments.items() if v is not None and v is not False}
-    shape, mesh = given["query"].shape, batch.mesh
-    is_global = batch.rows and len(shape) == 4 and shape[0] % batch.rows == 0
-    if not (is_global and manual.is_possible(batch)) or given.keys() & _UNSUPPORTED:
-        return stock(**given)
+def _lstm(stock: Function) -> Function:
+    def lstm(
+        x: Tensor,
+        h_0: Tensor,
+        c_0: Tensor,
+        weights: Tensor,
+        seq_lengths: Tensor,
+        *args: Any,
+        **kwargs: Any,
+    ) -> tuple[Tensor, ...]:
+        if targets.current.get() and jax.local_devices()[0].platform != "gpu":
+            reason = "cuDNN can't size an LSTM's memory without a GPU"
+            warnings.warn(f"{reason}, so compile_for counts Keras's own loop.", stacklevel=2)
+            raise RuntimeError(reason)  # which sends Keras there
+        if (batch := _split_batch(rows := len(x))) is None:
+            return stock(x, h_0, c_0, weights, seq_lengths, *args, **kwargs)
 
-    def dividing(size: int, names: Iterable[str]) -> tuple[str, ...] | None:
-        taken: list[str] = []
-        for name in names:
-            if size % math.prod(mesh.shape[n] for n in (*taken, name)) == 0:
-                taken.append(name)
-        return tuple(taken) or None
+        # The states have their rows second.
+        def on_device(x: Tensor, h: Tensor, c: Tensor, lengths: Tensor, w: Tensor) -> Any:
+            y, h, c = stock(x, h.swapaxes(0, 1), c.swapaxes(0, 1), w, lengths, *args, **kwargs)
+            return y, h.swapaxes(0, 1), c.swapaxes(0, 1)
 
-    rows = dividing(shape[0], batch.axes)
-    heads = dividing(given["key"].shape[2], (n for n in mesh.axis_names if n not in batch.axes))
-    operands, splits = {}, []
-    for name in [name for name in _HEADS if name in given]:
-        x = operands[name] = jax.lax.broadcast_to_rank(given.pop(name), 4)
-        axes = {0: rows, _HEADS[name]: heads}
-        splits.append(tuple(axes.get(d) if size > 1 else None for d, size in enumerate(x.shape)))
+        split = (batch.axes or None,)
+        given = (
+            _filled(a, batch) for a in (x, h_0.swapaxes(0, 1), c_0.swapaxes(0, 1), seq_lengths)
+        )
+        y, h, c = manual.shard_map(on_device, batch.mesh, [*[split] * 4, ()], split)(
+            *given, weights
+        )
+        return y[:rows], h[:rows].swapaxes(0, 1), c[:rows].swapaxes(0, 1)
 
-    def on_device(*shards: Tensor) -> Tensor:
-        return stock(**dict(zip(operands, shards, strict=True)), **given)
+    return lstm
 
-    return manual.shard_map(on_device, mesh, splits, splits[0])(*operands.values())
+
+PATCHES = Patch(jax.nn, "dot_product_attention", _attention), Patch(rnn, "lstm", _lstm)

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+from jax.extend import source_info_util
 from jax.extend.core import Literal, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
 from ..passes import remat
-from ..xla.arrays import devices
 
 # The primitives that only call a jaxpr. From JAX 0.11 on, "closed_call" is "eval_jaxpr".
 CALLS = ("jit", "closed_call", "eval_jaxpr", "remat2", "custom_jvp_call", "custom_vjp_call")
@@ -39,8 +39,16 @@ def evaluate(graph: Any, arguments: Sequence[Any]) -> list[Any]:
         )
         for equation in jaxpr.eqns
     ]
-    remat.run(steps, values, apply, jax.lax.optimization_barrier, devices()[0].platform == "cpu")
+    remat.run(steps, values, _in_its_scope, jax.lax.optimization_barrier, in_turn=True)
     return [v.val if isinstance(v, Literal) else values[v] for v in jaxpr.outvars]
+
+
+def _in_its_scope(equation: Any, inputs: list[Any]) -> Sequence[Any]:
+    """So that the compiled program still names the layer."""
+    source = equation.source_info
+    stack = source_info_util.current_name_stack() + source.name_stack
+    with source_info_util.user_context(source.traceback, name_stack=stack):
+        return apply(equation, inputs)
 
 
 def apply(equation: Any, inputs: list[Any]) -> Sequence[Any]:

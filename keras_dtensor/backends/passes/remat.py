@@ -29,8 +29,8 @@ def run(
 
     `barrier` gets a gradient and what a recomputation starts from. It returns equal values that
     a compiler can neither compute earlier nor recognise, or it would undo the recomputation.
-    With `in_turn` it also gets the weights' gradients so far. The CPU's compiler would put those
-    off and keep their inputs, while a GPU's overlaps them with the next recomputation.
+    With `in_turn` it also gets the weights' gradients so far. XLA would put those off, and keep
+    their inputs, during the next recomputation.
     """
     segments, backward = _segments(ops)
     again: dict[Key, Tensor] = {}

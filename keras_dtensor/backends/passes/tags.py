@@ -11,6 +11,7 @@ from ...sharding.sites import Devices
 HOME: Devices = ()
 
 _TAG = re.compile(r"kd_site(\d+)")
+_LAYER = re.compile(r"kd_layer(\d+)/?")
 _known: list[Devices] = []
 
 
@@ -24,6 +25,20 @@ def read(scope: str) -> Devices | None:
     """The devices of the innermost tag in an op's name scope."""
     numbers = _TAG.findall(scope)
     return _known[int(numbers[-1])] if numbers else None
+
+
+def layer(number: int) -> str:
+    """Layers go by number, since a cached program would have another model's automatic names."""
+    return f"kd_layer{number}"
+
+
+def read_layer(scope: str) -> int | None:
+    numbers = _LAYER.findall(scope)
+    return int(numbers[-1]) if numbers else None
+
+
+def without_layers(scope: str) -> str:
+    return _LAYER.sub("", scope)
 
 
 def spanning_loop() -> EngineError:

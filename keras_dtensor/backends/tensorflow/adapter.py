@@ -6,7 +6,7 @@ import functools
 import warnings
 import weakref
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import keras
 import numpy as np
@@ -68,6 +68,20 @@ class Adapter:
 
     def device_kind(self) -> str:
         return arrays.device_type().lower()
+
+    def device_name(self) -> str:
+        gpus = tf.config.get_visible_devices("GPU") if self.device_kind() == "gpu" else []
+        details = tf.config.experimental.get_device_details(gpus[0]) if gpus else {}
+        return details.get("device_name", self.device_kind())
+
+    def check_target(self, gpu: object) -> NoReturn:
+        raise ValueError(
+            "compile_for needs the JAX backend, but Keras runs on TensorFlow. Plan in a process "
+            "with KERAS_BACKEND=jax, and load the saved plan here."
+        )
+
+    def compiling_for(self, gpu: str, count: int, per_host: int) -> NoReturn:
+        self.check_target(gpu)
 
     def device_memory(self) -> int | None:
         if arrays.device_type() == "CPU":

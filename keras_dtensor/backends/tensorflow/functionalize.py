@@ -21,7 +21,7 @@ import tensorflow as tf
 from ...sharding import Axes, EngineError
 from ..aliases import Function, Tensor
 from ..passes import remat
-from . import _compat, arrays, graphs, rules
+from . import _compat, graphs, rules
 from .graphs import Graphs
 from .rules import FAULT, STREAM, constant
 
@@ -96,7 +96,8 @@ class Functionalizer:
         return (ids + 1) * sound - 1
 
     def refuse(self, op: tf.Operation, reason: str) -> EngineError:
-        return EngineError(f"the {self.engine} engine can't run {op.type} ({op.name}): {reason}")
+        name = graphs.name_of(op)
+        return EngineError(f"the {self.engine} engine can't run {op.type} ({name}): {reason}")
 
     def run(
         self, graph: tf.Graph, inputs: Sequence[Tensor], wanted: Sequence[bool] | None = None
@@ -121,7 +122,7 @@ class Functionalizer:
             return self._apply(op, given, [tensor.name in used for tensor in op.outputs])
 
         if self.recomputes(ops):
-            in_turn = self.engine == "xla" and arrays.device_type() == "CPU"
+            in_turn = self.engine == "xla"
             remat.run(list(map(_step, ops)), values, apply, self._behind_barrier, in_turn)
         else:
             for op in ops:
@@ -208,7 +209,8 @@ class Functionalizer:
         if graphs.is_sparse_guard(op, branches):
             self.require(
                 tf.logical_not(selector),
-                f"an optimizer divided an embedding's gradient by zero or NaN in {op.name}.",
+                "an optimizer divided an embedding's gradient by zero or NaN in "
+                f"{graphs.name_of(op)}.",
             )
             return self.run(branches[0], inputs, wanted)
         keys, before = self._changed(branches, inputs), dict(self.state)

@@ -9,6 +9,7 @@ from collections.abc import Container, Iterator, Sequence
 import tensorflow as tf
 
 from ...sharding import Axes
+from ..passes import tags
 from ..passes.graph import Note
 from . import _compat
 from .tracer import HOST, SHARD_ROWS
@@ -176,3 +177,8 @@ def arguments(op: tf.Operation) -> Sequence[tf.Tensor]:
     if op.type == "Assert":
         return op.inputs[:1]
     return () if op.type == "PrintV2" or is_host_mark(op) else op.inputs
+
+
+def name_of(op: tf.Operation) -> str:
+    """For a message."""
+    return tags.without_layers(op.name)

@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from ... import cluster
-from ..protocols import Batch, Input, Program, PureStep, Spec, StepFunction
+from ..protocols import Batch, Input, Listing, Program, PureStep, Spec, StepFunction
 from ..results import UNCHANGED, Check, Result
 from ..storage.cell import Cell
 from ..storage.transfer import digest
@@ -181,6 +181,9 @@ class GraphProgram(Program):
 
     def memory_bytes(self) -> int | None:
         return self.first.memory_bytes()
+
+    def listing(self) -> Listing:
+        return self.first.listing()
 
     def bind(self, batch: Sequence[Input]) -> Callable[[], Result]:
         fed = self._step.batch_arrays(batch)

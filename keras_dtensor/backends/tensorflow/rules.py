@@ -111,8 +111,8 @@ def _in_range(
     safe = tf.maximum(tf.minimum(indices, top), tf.constant(lowest, indices.dtype))
     context.require(
         tf.equal(safe, indices),
-        f"an index or label is outside the range [0, {limit}) in {op.name}. Check the ids in the "
-        "data against the size of the vocabulary or the number of classes.",
+        f"an index or label is outside the range [0, {limit}) in {graphs.name_of(op)}. Check "
+        "the ids in the data against the size of the vocabulary or the number of classes.",
     )
     return safe
 
@@ -189,7 +189,7 @@ def _cross_entropy(context: Context, op: tf.Operation, logits: Tensor, labels: T
 def _assert(context: Context, op: tf.Operation, holds: Tensor) -> Tensor:
     texts = [x.op.get_attr("value").string_val for x in op.inputs[1:] if x.op.type == "Const"]
     detail = " ".join(text.decode(errors="replace") for part in texts for text in part)
-    context.require(holds, f"an assertion failed in {op.name}. {detail}".strip())
+    context.require(holds, f"an assertion failed in {graphs.name_of(op)}. {detail}".strip())
     return []
 
 

@@ -11,6 +11,7 @@ import tensorflow as tf
 from ...sharding import Axes, EngineError
 from ..aliases import Tensor
 from ..execution import Executable, Ports
+from ..passes import tags
 from ..protocols import Batch, PureStep
 from ..xla._compat import call_hlo
 from ..xla.constraints import CONSTRAINT_TARGET
@@ -25,6 +26,15 @@ class XlaFunctionalizer(Functionalizer):
 
     def constrain(self, tensor: tf.Tensor, axes: Axes) -> tf.Tensor:
         return _compat.custom_call(tensor, CONSTRAINT_TARGET, json.dumps(axes))
+
+    def _apply(
+        self, op: tf.Operation, inputs: list[Tensor], wanted: list[bool]
+    ) -> Sequence[Tensor]:
+        """A copied op keeps its layer's tag, which the compiled program then has too."""
+        if (layer := tags.read_layer(op.name)) is None:
+            return super()._apply(op, inputs, wanted)
+        with tf.compat.v1.get_default_graph().name_scope(f"{tags.layer(layer)}/"):
+            return super()._apply(op, inputs, wanted)
 
     def barrier(self, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
         return _compat.optimization_barrier(tensors)

@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import importlib
+import importlib.util
+import math
+import pkgutil
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-from jax._src import clusters, core, distributed, hardware_utils, xla_bridge
+from jax._src import clusters, config, core, distributed, hardware_utils, xla_bridge
+from jax._src.cudnn import fused_attention_stablehlo
 from jax._src.interpreters import pxla
 from jax._src.lib import _jax
 from jax.extend.core import Primitive
@@ -15,6 +21,11 @@ from jax.extend.mlir import hlo_to_stablehlo, ir
 from jax.extend.mlir.dialects import func, stablehlo
 from jax.interpreters import mlir
 from jaxlib import _hlo
+
+# What JAX and Keras ask before they use cuDNN's attention.
+CUDNN_VERSION = fused_attention_stablehlo, "check_cudnn_version"
+HAS_CAPABILITY = fused_attention_stablehlo, "check_compute_capability"
+IS_CAPABILITY = fused_attention_stablehlo, "is_cuda_compute_capability_equal"
 
 
 def has_started() -> bool:
@@ -25,9 +36,47 @@ def is_tracing() -> bool:
     return not core.trace_state_clean()
 
 
+def literal_of(tracer: Any) -> Any:
+    """The constant that a tracer stands for, or None."""
+    atom = getattr(tracer, "val", None) if hasattr(tracer, "parent") else None
+    return atom.val if isinstance(atom, core.Literal) else None
+
+
+def equation_of(tracer: Any) -> tuple[Any, int] | None:
+    """The equation, on tracers, that made one during a trace, and which of its results it is."""
+    equation = getattr(tracer, "parent", None)
+    if equation is None:
+        return None
+    return equation, next(n for n, v in enumerate(equation.outvars) if v is tracer.val)
+
+
 def has_tpus() -> bool:
     """Looks at the PCI bus, and starts nothing."""
     return hardware_utils.num_available_tpu_chips_and_device_id()[0] > 0
+
+
+def register_cuda() -> bool:
+    """Whether the CUDA plugin is there. Without a driver it has refused to register itself."""
+    if "cuda" in xla_bridge._topology_factories:
+        return True
+    spec = importlib.util.find_spec("jax_plugins")
+    found = pkgutil.iter_modules(spec.submodule_search_locations or ()) if spec else ()
+    names = sorted(module.name for module in found if module.name.startswith("xla_cuda"))
+    if not names:
+        return False
+    platforms = jax.config.jax_platforms
+    jax.config.update("jax_platforms", "cpu")  # or it would look for a driver again
+    try:
+        importlib.import_module(f"jax_plugins.{names[-1]}").initialize()
+    finally:
+        jax.config.update("jax_platforms", platforms)
+    for callback in xla_bridge._plugin_callbacks:
+        callback(c_api=xla_bridge._backend_factories["cuda"].c_api)
+    return True
+
+
+def without_cache_writes() -> contextlib.AbstractContextManager[object]:
+    return config.persistent_cache_min_compile_time_secs(math.inf)
 
 
 def detect_cluster() -> tuple[str | None, int | None, int | None]:
@@ -253,6 +302,41 @@ def narrow_result(product: Any) -> None:
     widened = ir.Operation.create("stablehlo.convert", [wide], [narrow.result], **at)
     product.result.replace_all_uses_with(widened.result)
     product.erase()
+
+
+_SUMS = ("stablehlo.reduce", "stablehlo.scatter")
+_MOVES = ("add", "broadcast_in_dim", "concatenate", "reshape", "slice", "transpose")
+
+
+def widen_sums(convert: Any) -> None:
+    """Let the sums that only a conversion from 16 bits to float32 reads give float32 themselves."""
+    narrow, wide = convert.operands[0].type.element_type, convert.result.type.element_type
+    if not isinstance(narrow, ir.BF16Type | ir.F16Type) or not isinstance(wide, ir.F32Type):
+        return
+
+    def widened(value: Any) -> Any:
+        return ir.RankedTensorType.get(value.type.shape, wide, loc=convert.location)
+
+    def widen_operand(user: Any, position: int) -> None:
+        value = user.operands[position]
+        source = getattr(value.owner, "operation", None)  # an argument's owner is a block
+        is_own = source is not None and len(source.results) == len(list(value.uses)) == 1
+        name = source.name if source is not None and is_own else ""
+        inner = list(source.regions[0].blocks[0]) if source is not None and name in _SUMS else []
+        is_sum = [op.operation.name for op in inner] == ["stablehlo.add", "stablehlo.return"]
+        is_move = name.removeprefix("stablehlo.") in _MOVES or name == "sdy.sharding_constraint"
+        if source is None or not (name in _PRODUCTS or is_sum or is_move):
+            at = {"loc": user.location, "ip": ir.InsertionPoint(user)}
+            made = ir.Operation.create("stablehlo.convert", [widened(value)], [value], **at)
+            user.operands[position] = made.result
+            return
+        for own in (value, *(inner[0].operands if is_sum else ()), *(x.result for x in inner[:1])):
+            own.set_type(widened(own))
+        for number, operand in enumerate([] if name in _PRODUCTS else list(source.operands)):
+            if operand.type.element_type == narrow:
+                widen_operand(source, number)
+
+    widen_operand(convert, 0)
 
 
 def has_static_result(operation: Any) -> bool:

@@ -6,6 +6,7 @@ import functools
 import math
 from collections.abc import Callable
 from types import ModuleType
+from typing import Any
 
 import jax
 import numpy as np
@@ -18,10 +19,10 @@ from ...sharding.blocks import Shard, Source
 from ...sharding.layout import Shape
 from ...sharding.mesh import Device
 from ...sharding.sites import Site
-from ..aliases import ArrayLike, DTypeLike
+from ..aliases import ArrayLike, DTypeLike, Function
 from ..protocols import FREE
 from ..storage import transfer
-from . import _compat, fences, hosts, threads, topology
+from . import _compat, fences, hosts, targets, threads, topology
 
 # An array of up to this many values goes to all its devices in one call.
 SMALL_SIZE = 2**18
@@ -60,17 +61,39 @@ def start(platform: str | None, cpus: int | None, coordinator: Address | None) -
 
 
 def devices() -> list[jax.Device]:
-    return jax.devices(_platform)
+    target = targets.current.get()
+    return target.devices if target else jax.devices(_platform)
 
 
-@functools.cache
+def spans_hosts() -> bool:
+    target = targets.current.get()
+    return target.hosts > 1 if target else bool(cluster.job)
+
+
+def _cached(function: Function) -> Any:
+    """For the real devices. A target's answers are not kept."""
+    real = functools.cache(function)
+
+    @functools.wraps(function)
+    def cached(*args: Any) -> Any:
+        return function(*args) if targets.current.get() else real(*args)
+
+    vars(cached)["cache_clear"] = real.cache_clear
+    return cached
+
+
+@_cached
 def jax_mesh(mesh: Mesh) -> jax.sharding.Mesh:
     available = devices()
+    if target := targets.current.get():
+        numbers = (mesh if isinstance(mesh, Site) else Mesh(mesh.shape)).pick("gpu", target.owners)
+        grid = np.reshape([available[n] for n in numbers], mesh.sizes)
+        return jax.sharding.Mesh(grid, mesh.axis_names)
     platform = available[0].platform
     if mesh.devices is not None and not isinstance(mesh, Site):
         # The ids of other processes' CPUs leave gaps.
-        numbers = {device.id: number for number, device in enumerate(available)}
-        named = [Device(kind, numbers.get(number, number)) for kind, number in mesh.devices]
+        places = {device.id: number for number, device in enumerate(available)}
+        named = [Device(kind, places.get(number, number)) for kind, number in mesh.devices]
         mesh = Mesh(mesh.shape, named)
     chosen = [available[n] for n in mesh.pick(platform, list(map(hosts.owner, available)))]
     # TPU hosts share one interconnect; GPU hosts don't, and `pick` has allowed for that.
@@ -79,12 +102,14 @@ def jax_mesh(mesh: Mesh) -> jax.sharding.Mesh:
     return jax.sharding.Mesh(np.reshape(chosen, mesh.sizes), mesh.axis_names)
 
 
-@functools.cache
+@_cached
 def owners(mesh: Mesh) -> list[int]:
+    if targets.current.get():  # this process compiles for all of them
+        return [cluster.rank()] * mesh.size
     return [hosts.owner(device) for device in jax_mesh(mesh).devices.flat]
 
 
-@functools.cache
+@_cached
 def sharding(mesh: Mesh, axes: Axes) -> NamedSharding:
     spec = [PartitionSpec.UNCONSTRAINED if axis == FREE else axis for axis in axes]
     return NamedSharding(jax_mesh(mesh), PartitionSpec(*spec))

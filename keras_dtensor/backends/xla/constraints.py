@@ -12,6 +12,7 @@ from ...sharding import Axes, EngineError, Layout, Mesh
 from ...sharding.layout import names_in
 from ..protocols import FREE, Batch
 from . import _compat
+from .arrays import devices
 
 # The custom call for a sharding constraint in HLO from TensorFlow. Its configuration is JSON axes.
 CONSTRAINT_TARGET = "keras_dtensor.constraint"
@@ -33,7 +34,8 @@ def apply(lowered: Any, batch: Batch, state: Sequence[Any]) -> None:
             elif mesh.size > 1:
                 _guard_convolution(operation, mesh, split)
         elif operation.name == "stablehlo.scatter":
-            _guard_scatter(operation, batch)
+            if not _scatter_by_columns(operation, batch):
+                _guard_scatter(operation, batch)
         elif operation.name == "stablehlo.set_dimension_size":
             if not _compat.has_static_result(operation):
                 raise EngineError(
@@ -50,6 +52,11 @@ def apply(lowered: Any, batch: Batch, state: Sequence[Any]) -> None:
         for convert in _compat.operations(lowered, ["stablehlo.convert"]):
             for product in _compat.products_rounded_by(convert):
                 _compat.narrow_result(product)
+    # The CPU's collectives are in float32 anyway.
+    elif mesh.size > 1 and devices()[0].platform != "cpu":
+        for convert in _compat.operations(lowered, ["stablehlo.convert"]):
+            if _compat.operand_shape(convert, 0) in batch.gradients:
+                _compat.widen_sums(convert)
 
 
 def _guard_kernel_gradient(convolution: Any, mesh: Mesh) -> None:
@@ -81,6 +88,25 @@ def _guard_convolution(convolution: Any, mesh: Mesh, split_sizes: set[int]) -> N
     for position, sharding in enumerate(operands):
         _compat.constrain_operand(convolution, position, sharding)
     _compat.constrain_result(convolution, result)
+
+
+def _scatter_by_columns(scatter: Any, batch: Batch) -> bool:
+    """Each device adds all the rows to its own columns of a table, as it has looked them up.
+
+    Left alone, TensorFlow's sparse update would gather the whole batch's gradients.
+    """
+    if len(scatter.operands) != 3:
+        return False
+    table, indices, rows = (_compat.operand_shape(scatter, n) for n in range(3))
+    axis, listed = dict(batch.tables).get(table), _compat.scattered_dimensions(scatter)[1][1]
+    if axis is None or listed != list(range(len(rows) - 1)) or rows[-1:] != table[1:]:
+        return False
+    by_columns = _shardy(batch.mesh, (None, axis))
+    _compat.constrain_operand(scatter, 0, by_columns)
+    _compat.constrain_operand(scatter, 1, _shardy(batch.mesh, (None,) * len(indices)))
+    _compat.constrain_operand(scatter, 2, _shardy(batch.mesh, (*[None] * len(listed), axis)))
+    _compat.constrain_result(scatter, by_columns)
+    return True
 
 
 def _guard_scatter(scatter: Any, batch: Batch) -> None:

@@ -20,9 +20,9 @@ from ...sharding.blocks import Source
 from ...sharding.layout import Shape
 from ..aliases import Tree
 from ..execution import Executable, Feeder, Ports
-from ..protocols import Batch, Input, PureStep, Spec
+from ..protocols import Batch, Input, Listing, PureStep, Spec
 from ..storage.cell import Cell
-from . import _compat, arrays, constraints, debugging, hosts, rows
+from . import _compat, arrays, constraints, debugging, hlo, hosts, rows
 from .arrays import pad, sharding
 from .settings import options
 from .stores import XlaStore
@@ -78,7 +78,7 @@ class XlaExecutor:
 class XlaProgram(Executable):
     def __init__(self, executor: XlaExecutor, step: PureStep, ports: Ports) -> None:
         super().__init__(executor, step, ports)
-        self._precision = executor.precision
+        self._precision, self._mesh = executor.precision, ports.mesh
         self._changed = list(dict.fromkeys([*step.written, *step.patched]))
         self._kept = [cell for cell in step.read if cell not in step.patched]
         self._donated = 0, *(2 + position for position in ports.donated)
@@ -94,7 +94,11 @@ class XlaProgram(Executable):
             for key, spec, to in ports.inputs
         ]
         if ports.outputs is None:
-            results: Tree = sharding(ports.mesh, ()) if cluster.job else None
+            # The compiler might split a short batch's outputs in a way that JAX has no name for.
+            is_even = (executor.batch.rows or 0) % executor.batch.parts == 0
+            results: Tree = (
+                None if is_even and not arrays.spans_hosts() else sharding(ports.mesh, ())
+            )
         else:
             results = [to and sharding(to.mesh, to.axes) for _, _, to in ports.outputs]
         batch = dataclasses.replace(executor.batch, mesh=ports.mesh)
@@ -124,6 +128,10 @@ class XlaProgram(Executable):
         sizes = self.compiled.memory_analysis()
         held = sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
         return held + sizes.temp_size_in_bytes
+
+    def listing(self) -> Listing:
+        text = self.compiled.as_text() or ""
+        return Listing(text, list(hlo.collectives(text, self._mesh)))
 
     def run(self, inputs: list[jax.Array]) -> list[jax.Array]:
         if len(self._in_flight) == STEPS_IN_FLIGHT:

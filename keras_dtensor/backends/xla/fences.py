@@ -20,13 +20,10 @@ from collections.abc import Iterator
 from jax.extend import xla
 
 from . import _compat
+from .hlo import COLLECTIVE, HEADER, INSTRUCTION, NAME
 
-_COLLECTIVE = "all-(?:gather|reduce|to-all)|collective-(?:broadcast|permute)|reduce-scatter"
 _CONTROL_FLOW = ("while", "conditional", "call")
 
-_HEADER = re.compile(r"(?:ENTRY )?(%[\w.-]+) .*\{$")
-_INSTRUCTION = re.compile(r"\s+(ROOT )?(%[\w.-]+) = (.+?) ([a-z][\w-]*)\(([^)]*)")
-_NAME = re.compile(r"%[\w.-]+")
 _INDEX = re.compile(r"\), index=(\d+)")
 _ARRAY = re.compile(r"(?!token)\w+\[([\d,]*)\](?:\{[^}]*\})?")
 
@@ -48,7 +45,7 @@ class _Instruction:
     @property
     def communicates(self) -> bool:
         inside = any(callee.communicating for callee in self.callees)
-        return inside or bool(re.match(_COLLECTIVE, self.opcode))
+        return inside or bool(re.match(COLLECTIVE, self.opcode))
 
 
 class _Computation:
@@ -69,7 +66,7 @@ def install() -> None:
 
 
 def _transform(module: bytes) -> bytes | None:
-    if not re.search(_COLLECTIVE.encode(), module) or not _compat.has_opcode(module, _CONTROL_FLOW):
+    if not re.search(COLLECTIVE.encode(), module) or not _compat.has_opcode(module, _CONTROL_FLOW):
         return None
     text = _compat.hlo_text(module)
     fenced = add_fences(text)
@@ -91,11 +88,11 @@ def _parse(lines: list[str]) -> list[_Computation]:
     computations: dict[str, _Computation] = {}
     current = _Computation()
     for number, line in enumerate(lines):
-        if found := _INSTRUCTION.match(line):
+        if found := INSTRUCTION.match(line):
             is_root, name, shape, opcode, given = found.groups()
-            operands = [current.instructions[n] for n in _NAME.findall(given)]
+            operands = [current.instructions[n] for n in NAME.findall(given)]
             element = int(index[1]) if (index := _INDEX.match(line, found.end())) else 0
-            named = _NAME.findall(line, found.end()) if opcode in _CONTROL_FLOW else []
+            named = NAME.findall(line, found.end()) if opcode in _CONTROL_FLOW else []
             callees = [computations[n] for n in named if n in computations]
             instruction = _Instruction(number, name, shape, opcode, operands, element, callees)
             current.instructions[name] = instruction
@@ -103,7 +100,7 @@ def _parse(lines: list[str]) -> list[_Computation]:
                 current.root = instruction
             if instruction.communicates:
                 current.communicating.append(instruction)
-        elif found := _HEADER.match(line):
+        elif found := HEADER.match(line):
             current = computations[found[1]] = _Computation()
     return list(computations.values())
 

@@ -5,15 +5,13 @@ from __future__ import annotations
 import os
 
 from ..protocols import Batch
+from . import targets
 from .arrays import devices
 
-_COMBINED_BYTES = 2**27
-_GPU_OPTIONS = {
-    "xla_gpu_enable_latency_hiding_scheduler": True,
-    "xla_gpu_all_gather_combine_threshold_bytes": _COMBINED_BYTES,
-    "xla_gpu_all_reduce_combine_threshold_bytes": _COMBINED_BYTES,
-    "xla_gpu_reduce_scatter_combine_threshold_bytes": _COMBINED_BYTES,
-}
+# XLA's own thresholds for combining collectives give less memory than fixed ones, so they stay.
+_GPU_OPTIONS = {"xla_gpu_enable_latency_hiding_scheduler": True}
+# For a program that will never run. They change its machine code, and no buffer or collective.
+_UNPOLISHED = {"xla_backend_optimization_level": 0, "xla_gpu_disable_gpuasm_optimizations": True}
 
 
 def options(batch: Batch | None = None) -> dict[str, str | int]:
@@ -23,6 +21,8 @@ def options(batch: Batch | None = None) -> dict[str, str | int]:
         wanted = _lean_cpu_options(batch is not None and batch.splits_gradients)
     elif platform == "gpu" and (batch is None or batch.mesh.size > 1):
         wanted = dict(_GPU_OPTIONS)
+    if targets.current.get():
+        wanted |= _UNPOLISHED
     flags = os.environ.get("XLA_FLAGS", "")
     return {name: value for name, value in wanted.items() if name not in flags}
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from ... import backends, cluster
 from ...planner.problem import Grid, Problem, Solution, Storage
-from ...planner.profiles import FOR_KIND, DeviceProfile
+from ...planner.profiles import DeviceProfile, name_for
 from ...sharding import Layout, LayoutError, LayoutMap, Mesh, Placement, Plan
 from ...sharding.layout import names_in
 from ...sharding.records import layer_of
@@ -41,7 +41,7 @@ class AutoParallel(FullySharded):
         memory_limit: Per device: bytes, or text such as "40GiB". By default what a device has.
         layout_map: A `LayoutMap` of layouts that are kept.
         objective: What to minimise within the limit: "time" or "traffic".
-        profile: A `DeviceProfile`, or a name such as "h100". By default one for the kind of device.
+        profile: A `DeviceProfile`, or a name such as "h100". By default the devices' own.
         devices: How many devices to plan for, if there is no mesh. By default all.
         remat: Whether the backward pass recomputes what lies inside each of the model's blocks.
 
@@ -94,11 +94,14 @@ class AutoParallel(FullySharded):
         choice = super()._slots(weight, layout)
         return choice and choice._replace(source=f"{SOURCE} (provisional)")
 
-    def _limit(self) -> int:
+    def _limit(self, runs_here: bool = True) -> int:
+        """If the step is to run on these devices, a profile can't promise more than they have."""
         backend = backends.current()
         named = self.profile.memory if self._profile is not None else None
         own = self.memory_limit and parse_bytes(self.memory_limit, "memory_limit")
-        if found := own or named or backend.device_memory() or self.profile.memory:
+        device = backend.device_memory() if runs_here else None
+        least = min(filter(None, (named, device)), default=None)
+        if found := own or least or self.profile.memory:
             return found
         physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
         return physical * cluster.size() // backend.device_count()
@@ -134,9 +137,9 @@ class AutoParallel(FullySharded):
 def profile_for(given: DeviceProfile | str | None) -> DeviceProfile:
     if isinstance(given, DeviceProfile):
         return given
-    return DeviceProfile.named(
-        FOR_KIND[backends.current().device_kind()] if given is None else given
-    )
+    if given is None:
+        given = name_for(backends.current().device_kind(), backends.current().device_name())
+    return DeviceProfile.named(given)
 
 
 def own_plans(auto: AutoParallel, structure: Structure, engine: str) -> list[Plan]:
@@ -166,6 +169,7 @@ def estimated(plan: Plan, problem: Problem, profile: DeviceProfile) -> Plan:
         plan,
         replicated=tuple(note for note in plan.replicated if note not in outdated),
         estimate=search.estimate(plan.remat).estimate,
+        compiled=None,
     )
 
 

@@ -1,0 +1,149 @@
+"""`keras.ops.dot_product_attention` in a step, without an array of all queries by all keys."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import math
+from collections.abc import Callable
+from numbers import Real
+from typing import Any, NoReturn
+
+import keras
+import numpy as np
+from keras import ops
+
+from .. import _compat, backends, context
+from ..backends import attention as kernels
+from ..backends.aliases import Function, Tensor
+from ..backends.protocols import Trace, tracing
+from ..sharding import EngineError
+from ..sharding.compiled import Attention
+from . import blockwise, fused, masks, parts, stand_ins
+from .blockwise import Scoring
+
+# With fewer queries or keys than this, all the scores at once are small, and faster.
+LONG = 512
+
+
+def wrapper(stock: Function) -> Function:
+    """Wraps the backend's `dot_product_attention`."""
+    signature = inspect.signature(stock)
+
+    def dot_product_attention(*args: Any, **kwargs: Any) -> Tensor:
+        found, trace = context.find(Attentions), tracing.current
+        if found is None or trace is None or _compat.in_symbolic_scope():
+            return stock(*args, **kwargs)
+        call = signature.bind(*args, **kwargs)
+        call.apply_defaults()
+        return found.attend(trace, stock, call.arguments)
+
+    return dot_product_attention
+
+
+class Attentions(context.Interceptor):
+    """Chooses each attention's kernel, and keeps a record. `planning` is for a trace alone."""
+
+    per_device = True
+
+    def __init__(self, engine: str, planning: bool = False) -> None:
+        self.calls: list[Attention] = []
+        self._planning, self._has_shortcuts = planning, False
+        # Why all attention of this step is left to Keras.
+        self._plain = "" if engine == "xla" else f"the {engine} engine has no other"
+
+    def begin(self) -> None:
+        self.calls, self._has_shortcuts = [], False
+
+    def give_up(self) -> bool:
+        """Leave it all to Keras, whose ops have every derivative. False if that changes nothing."""
+        changes, self._has_shortcuts = self._has_shortcuts, False
+        self._plain = "the step takes more than its gradient"
+        return changes
+
+    def attend(self, trace: Trace, stock: Function, given: dict[str, Any]) -> Tensor:
+        operands = [ops.convert_to_tensor(given[name]) for name in ("query", "key", "value")]
+        dtype = keras.backend.result_type(*(x.dtype for x in operands))
+        query, key, value = operands = [ops.cast(x, dtype) for x in operands]
+        if (mask := given["mask"]) is not None:
+            is_array = isinstance(mask, np.ndarray)  # which a conversion would hide in the trace
+            mask = kernels.current().value(mask if is_array else ops.convert_to_tensor(mask))
+        scale, cap, flash = given["scale"], given["attn_logits_soft_cap"], given["flash_attention"]
+        kind = backends.current().device_kind()
+        if kind == "tpu":  # Keras's kernel there is causal when it has no mask, and can't be split
+            flash = given["flash_attention"] = False
+        has_kernel = flash is not False and _compat.can_fuse_attention(
+            query, key, value, given["bias"]
+        )
+
+        def plain(why: str) -> Tensor:
+            if cap is not None:
+                raise EngineError(f"this attention can't have a soft cap, because {why}.")
+            shown = "dense" if mask else "causal" if given["is_causal"] else "none"
+            self._record("fused" if has_kernel else "plain", shown, why)
+            return stock(**given)
+
+        if why := self._plain or _obstacle(
+            trace, operands, mask, given["bias"], flash and not has_kernel
+        ):
+            return plain(why)
+        (rows, queries, heads, width), keys = query.shape, key.shape[1]
+        if min(queries, keys) < LONG and cap is None:
+            return plain("the sequence is short")
+        formula = masks.recognise(mask, given["is_causal"], (rows, heads, queries, keys))
+        if formula.is_dense and has_kernel:
+            return plain("the mask was not recognised")
+        found = parts.of(formula, queries, keys)
+        is_fused = has_kernel and fused.takes(found, queries, keys)
+        shown = ("dense", "the mask was not recognised") if formula.is_dense else (str(found), "")
+        self._record("fused" if is_fused else "blockwise", *shown)
+        if self._planning:
+            return stand_ins.attend(trace, query, key, value, formula)
+        self._has_shortcuts = True
+        if scale is not None and not isinstance(scale, Real):
+            query, scale = query * ops.cast(scale, dtype), 1
+        scoring = Scoring(1 / math.sqrt(width) if scale is None else float(scale), cap)
+
+        def on_device(query: Tensor, key: Tensor, value: Tensor, *tensors: Tensor) -> Tensor:
+            own = formula._replace(tensors=tensors)
+            loop: Callable[[], Tensor] = functools.partial(
+                blockwise.attend, query, key, value, own, scoring, self._trace_again
+            )
+            if is_fused:
+                return fused.attend(query, key, value, own, found, scoring.scale, loop)
+            return loop()
+
+        places = [2, 2, 2, *[masks.HEADS] * len(formula.tensors)]
+        return kernels.current().per_device(on_device, places, query, key, value, *formula.tensors)
+
+    def _record(self, kernel: str, mask: str, why: str) -> None:
+        layer = context.caller()[0]
+        self.calls.append(
+            Attention(_compat.layer_path(layer) if layer else "the step", kernel, mask, why)
+        )
+
+    def _trace_again(self) -> NoReturn:
+        self.give_up()
+        raise context.Retrace
+
+
+def _obstacle(
+    trace: Trace, operands: list[Tensor], mask: kernels.Value | None, bias: Tensor, refused: bool
+) -> str:
+    """Why a call is left to Keras. That includes all that Keras refuses, for its own errors."""
+    query, key, value = shapes = [tuple(x.shape) for x in operands]
+    if context.is_per_device():
+        return "it is in per-device code"
+    if not trace.can_add_checks():
+        return "it is in one of TensorFlow's loops or branches"
+    if any(len(shape) != 4 or not all(shape) for shape in shapes) or key != value or refused:
+        return "its operands are unusual"
+    if (query[0], query[3]) != (key[0], key[3]) or query[2] % key[2]:
+        return "its operands are unusual"
+    if bias is not None:
+        return "it has a bias"
+    if mask is not None:
+        pairs = zip(reversed(mask.shape), (key[1], query[1], query[2], query[0]), strict=False)
+        if mask.dtype != "bool" or len(mask.shape) > 4 or any(n not in (1, m) for n, m in pairs):
+            return "its mask is not booleans of a known shape"
+    return "" if keras.backend.is_float_dtype(operands[0].dtype) else "its operands are unusual"

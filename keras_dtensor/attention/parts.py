@@ -1,0 +1,107 @@
+"""Takes a mask's formula apart into a band and paddings, which is what a fused kernel takes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from .masks import QUERIES, Mask, Term, evaluate
+
+_COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
+# Whole numbers up to this size are exact in all of these dtypes.
+_EXACT, _EXACT_DTYPES = 2**24, ("int32", "int64", "float32", "float64")
+
+
+class Parts(NamedTuple):
+    """The mask is the product of these, provided that all `vectors` and `others` are 0 or 1.
+
+    The band lets a query see up to `before` earlier keys and `after` later ones; None is all.
+    """
+
+    before: int | None
+    after: int | None
+    vectors: Sequence[Term]
+    others: Sequence[Term]
+
+    def __str__(self) -> str:
+        found = {
+            "causal": self.after == 0,
+            "window": self.before is not None or self.after not in (0, None),
+            "padding": self.vectors,
+            "another pattern": self.others,
+        }
+        return ", ".join(name for name, is_there in found.items() if is_there) or "none"
+
+
+def of(mask: Mask, queries: int, keys: int) -> Parts:
+    allowed, vectors, others = np.ones(queries + keys - 1, bool), [], []
+    for factor in _factors(mask.term):
+        if factor.op == "constant" and (factor.detail == 1).all():
+            continue
+        if not factor.is_square:
+            vectors.append(factor)
+        elif (diagonals := _diagonals(factor)) is not None:
+            allowed &= diagonals
+        else:
+            others.append(factor)
+    offsets = np.flatnonzero(allowed) - queries + 1
+    if 0 not in offsets or len(offsets) != np.ptp(offsets) + 1:
+        return Parts(None, None, vectors, [mask.term])
+    before, after = -int(offsets[0]), int(offsets[-1])
+    return Parts(None if allowed[0] else before, None if allowed[-1] else after, vectors, others)
+
+
+def _factors(term: Term) -> Iterator[Term]:
+    """On zeros and ones, each op that is opened here is a product."""
+    inputs = term.inputs
+    is_plain = term.op in ("logical_and", "minimum", "multiply", "cast")
+    is_zero = bool(inputs) and inputs[-1].op == "constant" and not inputs[-1].detail.any()
+    if not (is_plain or (term.op in ("not_equal", "where") and is_zero)):
+        yield term
+        return
+    for factor in inputs if is_plain else inputs[:-1]:
+        yield from _factors(factor)
+
+
+def _diagonals(term: Term) -> np.ndarray | None:
+    """Its value on each diagonal, lowest first, if that is all it depends on and it is 0 or 1."""
+    if term.shape[:QUERIES] != (1, 1) or not _follows_offset(term):
+        return None
+    column = evaluate(term, lambda x: x.detail[..., :1]).ravel()
+    row = evaluate(term, lambda x: x.detail[:, :, :1]).ravel()
+    values = np.concatenate([column[:0:-1], row])
+    return values == 1 if np.isin(values, (0, 1)).all() else None
+
+
+def _follows_offset(term: Term) -> bool:
+    """Whether it stays the same when the query and the key both move on by one."""
+    if term.op == "constant" and term.detail.size == 1:
+        return True
+    if term.op in _COMPARISONS:
+        left, right = map(_line, term.inputs)
+        if left and right and left[0] == right[0]:
+            return True
+    if line := _line(term):
+        return line[0] == 0
+    return bool(term.inputs) and all(map(_follows_offset, term.inputs))
+
+
+def _line(term: Term) -> tuple[float, float] | None:
+    """By how much it then always grows, and a bound on its size. None unless that is exact."""
+    if term.dtype not in _EXACT_DTYPES:
+        return None
+    if term.op == "constant":
+        values = term.detail.ravel().astype(float)
+        steps, size = np.unique(np.diff(values)), float(np.abs(values).max())
+        if len(steps) > 1 or (values % 1).any() or term.shape[:QUERIES] != (1, 1):
+            return None
+        return (float(steps.sum()), size) if size <= _EXACT else None
+    lines = list(map(_line, term.inputs))
+    signs = {"add": (1, 1), "subtract": (1, -1), "negative": (-1,), "cast": (1,)}.get(term.op)
+    known = [line for line in lines if line is not None]
+    if signs is None or len(known) < len(lines) or sum(size for _, size in known) > _EXACT:
+        return None
+    slope = sum(sign * line[0] for sign, line in zip(signs, known, strict=True))
+    return slope, sum(size for _, size in known)

@@ -1,0 +1,92 @@
+"""`Kernels` for TensorFlow, where Keras has no fused attention."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from ..aliases import Function, Tensor
+from ..attention import Origin
+from . import graphs
+
+_ELEMENTWISE = {
+    "Abs": "abs",
+    "AddV2": "add",
+    "Cast": "cast",
+    "Equal": "equal",
+    "Greater": "greater",
+    "GreaterEqual": "greater_equal",
+    "Less": "less",
+    "LessEqual": "less_equal",
+    "LogicalAnd": "logical_and",
+    "LogicalNot": "logical_not",
+    "LogicalOr": "logical_or",
+    "Maximum": "maximum",
+    "Minimum": "minimum",
+    "Mul": "multiply",
+    "Neg": "negative",
+    "NotEqual": "not_equal",
+    "SelectV2": "where",
+    "Sub": "subtract",
+}
+_RESHAPES = ("Reshape", "ExpandDims", "Squeeze", *graphs.PASS_THROUGH)
+
+
+class GraphValue:
+    def __init__(self, tensor: tf.Tensor) -> None:
+        self.tensor, self.dtype = tensor, tensor.dtype.name
+        self.shape = tuple(tensor.shape) if tensor.shape.rank is not None else (None,)
+
+    def origin(self) -> Origin | None:
+        tensor = self.tensor
+        if not tensor.shape.is_fully_defined():
+            return None
+        if not tf.is_symbolic_tensor(tensor) or tensor.op.type == "Const" or not self.shape:
+            known = tf.get_static_value(tensor)
+            if known is not None:
+                return Origin("constant", (), np.asarray(known))
+        kind, inputs = tensor.op.type, list(map(GraphValue, tensor.op.inputs))
+        if kind in _ELEMENTWISE:
+            return Origin(_ELEMENTWISE[kind], inputs)
+        if kind in _RESHAPES or (kind == "Relayout" and not graphs.is_host_mark(tensor.op)):
+            return Origin("reshape", [inputs[tensor.value_index]])
+        if kind in ("BroadcastTo", "Fill"):
+            source = inputs[kind == "Fill"]
+            return Origin("spread", [source], range(len(self.shape))[-len(source.shape) :])
+        if kind not in ("Range", "Cumsum", "MatrixBandPart", "Transpose", "Slice", "StridedSlice"):
+            return None
+        given = [tf.get_static_value(x.tensor) for x in inputs[kind != "Range" :]]
+        if any(x is None for x in given):
+            return None
+        return _with_settings(tensor.op, inputs[:1], given)
+
+
+def _with_settings(op: tf.Operation, first: list[GraphValue], given: list[Any]) -> Origin | None:
+    """For an op whose other inputs are the constants `given`."""
+    if op.type == "Range":
+        return Origin("constant", (), np.arange(*given, dtype=given[0].dtype))
+    if op.type == "MatrixBandPart":
+        return Origin("band", first, tuple(map(int, given)))
+    if op.type == "Transpose":
+        return Origin("spread", first, np.argsort(given[0]).tolist())
+    if op.type == "Cumsum":
+        is_usual = not (op.get_attr("exclusive") or op.get_attr("reverse"))
+        return Origin("cumsum", first, int(given[0])) if is_usual else None
+    # A slice that leaves nothing out, such as `x[:, None]`, unless it reverses.
+    return Origin("reshape", first) if op.type == "Slice" or np.all(given[2] == 1) else None
+
+
+def value(tensor: Tensor) -> GraphValue:
+    return GraphValue(tf.convert_to_tensor(tensor))
+
+
+def per_device(function: Function, heads: Sequence[int], *operands: Tensor) -> Tensor:
+    """XLA splits the loops by rows and heads by itself."""
+    return function(*operands)
+
+
+def fused(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
+    raise NotImplementedError("Keras has no fused attention on TensorFlow.")

@@ -1,0 +1,105 @@
+"""Reads the collectives from the text of a compiled program."""
+
+from __future__ import annotations
+
+import collections
+import math
+import re
+from collections.abc import Iterator
+
+import numpy as np
+
+from ...sharding import Mesh
+from ..passes import tags
+from ..protocols import Sent
+
+COLLECTIVE = "all-(?:gather|reduce|to-all)|collective-(?:broadcast|permute)|reduce-scatter"
+HEADER = re.compile(r"(?:ENTRY )?(%[\w.-]+) .*\{$")
+INSTRUCTION = re.compile(r"\s+(ROOT )?(%[\w.-]+) = (.+?) ([a-z][\w-]*)\(([^)]*)")
+NAME = re.compile(r"%[\w.-]+")
+
+_STARTS = re.compile(f"({COLLECTIVE})(?:-start)?")
+_ARRAY = re.compile(r"([a-z]+)(\d*)(\w*)\[([\d,]*)\]")
+_KINDS = {"f": "float", "bf": "bfloat", "s": "int", "u": "uint", "c": "complex", "pred": "bool"}
+
+
+def collectives(text: str, mesh: Mesh) -> Iterator[Sent]:
+    """Every branch counts, and a loop counts once if its length is not known."""
+    computations: dict[str, dict[str, re.Match[str]]] = {}
+    for line in text.split("\n"):
+        if found := HEADER.match(line):
+            current = computations[found[1]] = {}
+        elif found := INSTRUCTION.match(line):
+            current[found[2]] = found
+    runs: collections.Counter[str] = collections.Counter()
+    for name in reversed(computations):  # XLA prints a computation before its callers
+        times = runs[name] or 1
+        for found in computations[name].values():
+            trips = re.search(r'"known_trip_count":\{"n":"(\d+)"', found.string)
+            for callee in NAME.findall(found.string, found.end()):
+                runs[callee] += times * (int(trips[1]) if trips else 1)
+            if started := _STARTS.fullmatch(found[4]):
+                yield from _sent(started[1], found, computations[name], times, mesh)
+
+
+def _sent(
+    op: str, found: re.Match[str], known: dict[str, re.Match[str]], times: int, mesh: Mesh
+) -> Iterator[Sent]:
+    groups = _groups(found.string, mesh.size)
+    if not groups or (n := len(groups[0])) == 1:  # a fence has no peers
+        return
+    places = np.unravel_index(np.array(groups), mesh.sizes)
+    axes = tuple(name for name, at in zip(mesh.shape, places, strict=True) if np.ptp(at, 1).any())
+    shares = {"all-gather": n * (n - 1), "all-reduce": 2 * (n - 1)}
+    share = n if op.startswith("collective") else shares.get(op, n - 1)
+    operands = [known[name] for name in NAME.findall(found[5])]
+    for operand in operands:
+        # Collectives that were combined have the name of only one.
+        layer = _layer(found if len(operands) == 1 else operand, known)
+        for kind, bits, form, shape in _ARRAY.findall(operand[3]):
+            size = math.prod(map(int, filter(None, shape.split(",")))) * int(bits or 8) // 8
+            dtype = _KINDS.get(kind, kind) + bits + (f"_{form}" if form else "")
+            yield Sent(op, axes, layer, times, times * size * share // n, dtype)
+
+
+def _layer(found: re.Match[str], known: dict[str, re.Match[str]]) -> int | None:
+    """An op that the compiler has added has no name, and is for what its first operand is for."""
+    while "op_name=" not in found.string and (operands := NAME.findall(found[5])):
+        found = known[operands[0]]
+    return tags.read_layer(found.string)
+
+
+def _groups(line: str, devices: int) -> list[list[int]]:
+    """XLA writes them as lists, as a transposed range, or as axes of a mesh of its own."""
+    text = re.split(r"(?:replica_groups|source_target_pairs)=", line)[-1]
+    if text.startswith("{}") or text == line:
+        return [] if "source_target_pairs" in line else [list(range(devices))]
+    if listed := re.match(r"\{((?:\{[\d,]+\},?)+)\}", text):
+        return [_numbers(group) for group in re.findall(r"\{([\d,]+)\}", listed[1])]
+    if ranged := re.match(r"\[([\d,]+)\]<=(\S+)", text):
+        return _range(ranged[2]).reshape(_numbers(ranged[1])).tolist()
+    meshed = re.match(r"mesh\[(.*?)\](?:, device_ids=\((.*?)\))? \{(.*?)\}", text)
+    assert meshed is not None, line
+    sizes = {name: int(size) for name, size in re.findall(r"'(\w+)'=(\d+)", meshed[1])}
+    order = _range(meshed[2]) if meshed[2] else np.arange(devices)
+    # The offsets from a group's first device. A part of an axis is written ":(before)size".
+    offsets = np.zeros(1, int)
+    for name, before, part in re.findall(r"'(\w+)'(?::\((\d+)\)(\d+))?", meshed[3]):
+        size, later = int(part or sizes[name]), list(sizes.values())[list(sizes).index(name) :]
+        stride = math.prod(later) // int(before or 1) // size
+        offsets = np.add.outer(offsets, stride * np.arange(size)).ravel()
+    return [order[offsets].tolist()]
+
+
+def _range(text: str) -> np.ndarray:
+    """Such as "[2,4]T(1,0)", or else a list."""
+    found = re.match(r"\[([\d,]+)\](?:T\(([\d,]+))?", text)
+    if found is None:
+        return np.array(_numbers(text))
+    shape = _numbers(found[1])
+    grid = np.arange(math.prod(shape)).reshape(shape)
+    return (grid.transpose(_numbers(found[2])) if found[2] else grid).ravel()
+
+
+def _numbers(text: str) -> list[int]:
+    return list(map(int, re.findall(r"\d+", text)))

@@ -1,0 +1,140 @@
+"""What cuDNN's kernel is given. A strict stand-in computes for it, so no GPU is used."""
+
+import functools
+from unittest import mock
+
+import keras
+import numpy as np
+import pytest
+
+import keras_dtensor as kd
+from keras_dtensor import _compat
+
+from ..support import SQUARE, assert_fits_alike
+from .models import PADDINGS, RULES, attending, data
+
+pytestmark = [pytest.mark.engines("jax"), pytest.mark.usefixtures("small_blocks")]
+
+AT_THE_END = PADDINGS[[0, 1, 4, 5]]
+
+
+@pytest.fixture
+def runs(monkeypatch):
+    """The calls of the kernel that really run. It leaves NaN wherever cuDNN promises nothing."""
+    import jax
+    import jax.numpy as jnp
+
+    ran, plain = [], jax.nn.dot_product_attention.__wrapped__
+
+    @jax.custom_vjp
+    def spoil_gradient(x, inside):
+        return x
+
+    spoil_gradient.defvjp(
+        lambda x, inside: (x, inside), lambda inside, g: (jnp.where(inside, g, jnp.nan), None)
+    )
+
+    def kernel(
+        q, k, v, bias, mask, q_ends, k_ends, *, scale, mask_type, sliding_window_length, **_
+    ):
+        about = q.shape, mask is not None, mask_type.name, sliding_window_length
+        jax.debug.callback(lambda: ran.append(about))
+        options = {"scale": scale, "is_causal": "CAUSAL" in mask_type.name}
+        if sliding_window_length:
+            options["local_window_size"] = sliding_window_length - 1, 0
+        if q_ends is None:
+            return plain(q, k, v, bias, mask, **options)
+        asks, kept = (
+            (jnp.arange(11) < ends[:, None])[..., None, None] for ends in (q_ends, k_ends)
+        )
+        given = spoil_gradient(q, asks), spoil_gradient(k, kept), spoil_gradient(v, kept)
+        result = plain(*given, query_seq_lengths=q_ends, key_value_seq_lengths=k_ends, **options)
+        return jnp.where(asks & (k_ends > 0)[:, None, None, None], result, jnp.nan)
+
+    def can_fuse(*_, **__):
+        return kd.backends.protocols.tracing.current is not None  # the reference has no kernel
+
+    monkeypatch.setattr(_compat.backend_nn, "_can_use_flash_attention", can_fuse)
+    with mock.patch("jax._src.nn.functions.cudnn_dot_product_attention", kernel):
+        yield ran
+
+
+def fitted(name, ids, **options):
+    layouts = kd.ModelParallel(kd.LayoutMap(SQUARE, RULES))
+    model, _ = assert_fits_alike(functools.partial(attending, name, **options), layouts, *data(ids))
+    return kd.plan(model).compiled.attention[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "window"),
+    [
+        ("llama", "PADDING_CAUSAL", None),
+        ("mistral", "PADDING_CAUSAL", 3),
+        ("keras", "PADDING_CAUSAL", None),
+        ("keys", "PADDING", None),
+        ("numpy", "CAUSAL", None),
+        ("none", "NO_MASK", None),
+    ],
+)
+def test_the_kernel_gets_the_parts_and_each_devices_rows_and_heads(runs, name, kind, window):
+    assert fitted(name, AT_THE_END).kernel == "fused"
+    assert set(runs) == {((2, 11, 2, 4), False, kind, window)}
+
+
+@pytest.mark.parametrize("ids", [PADDINGS[[2, 0, 3, 1]], AT_THE_END * 3 - 1], ids=["holes", "odd"])
+def test_other_padding_goes_around_the_kernel_when_it_comes(runs, ids):
+    assert fitted("llama", ids).kernel == "fused"
+    assert not runs
+
+
+def test_a_mask_that_is_not_recognised_stays_dense_and_the_plan_says_so(runs):
+    assert fitted("product", PADDINGS)[1:] == ("fused", "dense", "the mask was not recognised")
+    assert {is_dense for _, is_dense, _, _ in runs} == {True}
+
+
+@pytest.mark.parametrize(
+    ("name", "options"), [("packed", {}), ("llama", {"flash_attention": False})]
+)
+def test_what_the_kernel_cannot_take_or_may_not_is_done_in_blocks(runs, name, options):
+    assert fitted(name, PADDINGS, **options).kernel == "blockwise"
+    assert not runs
+
+
+@pytest.fixture
+def as_on_a_tpu(monkeypatch):
+    """Only inside a step, so that the reference is an ordinary one. libtpu is never loaded."""
+    import types
+
+    import jax
+
+    def devices(*args, stock=jax.devices):
+        is_inside = kd.backends.protocols.tracing.current is not None and not args
+        return [types.SimpleNamespace(platform="tpu")] if is_inside else stock(*args)
+
+    monkeypatch.setattr(jax, "devices", devices)
+    monkeypatch.setattr(kd.backends.current(), "device_kind", lambda: "tpu")
+    with mock.patch.object(_compat.backend_nn, "wrap_flash_attention") as splash:
+        yield
+    assert not splash.called
+
+
+@pytest.mark.usefixtures("as_on_a_tpu")
+@pytest.mark.parametrize("length", [5, 11])
+def test_unmasked_attention_on_tpus_is_not_left_to_the_causal_kernel(length):
+    make = functools.partial(attending, "none", length)
+    assert_fits_alike(make, kd.DataParallel(), *data(np.ones((4, length), "int32")))
+
+
+@pytest.mark.usefixtures("as_on_a_tpu")
+def test_a_soft_cap_is_applied_on_tpus():
+    ops, fused = keras.ops, keras.ops.dot_product_attention
+
+    def capped(query, key, value, mask):
+        if kd.backends.protocols.tracing.current is not None:
+            return fused(query, key, value, mask=mask, attn_logits_soft_cap=0.5)
+        key, value = (ops.repeat(x, 2, 2) for x in (key, value))
+        scores = ops.tanh(ops.einsum("btnh,bsnh->bnts", query, key) / 2 / 0.5) * 0.5
+        return ops.einsum("bnts,bsnh->btnh", ops.softmax(ops.where(mask, scores, -1e30)), value)
+
+    with mock.patch.object(keras.ops, "dot_product_attention", capped):
+        assert_fits_alike(lambda: attending("llama"), kd.DataParallel(SQUARE), *data())

@@ -1,0 +1,175 @@
+"""Steps compiled for GPUs that are not there. They need JAX's CUDA plugin, and nothing runs."""
+
+import pathlib
+import re
+import subprocess
+import sys
+
+import keras
+import pytest
+
+import keras_dtensor as kd
+
+from ..attention.models import attending
+from ..end_to_end.test_docs import ROOT, run_page
+from ..support import assert_close, assert_same_state, mlp, normal
+
+pytestmark = [pytest.mark.cuda, pytest.mark.engines("jax")]
+
+CLASSES, WIDTH, LENGTH = 4096, 256, 1024
+
+
+def eight():
+    return kd.Mesh({"batch": 8})
+
+
+def llama(distribution, gpu="h100", length=LENGTH, **more):
+    import keras_hub
+
+    with kd.weightless():
+        sizes = CLASSES, 1, 2, WIDTH, 384, 1
+        backbone = keras_hub.models.LlamaBackbone(*sizes, dtype="mixed_bfloat16")
+        model = keras_hub.models.LlamaCausalLM(backbone)
+        loss = kd.losses.SparseCategoricalCrossentropy(True, chunks=4)
+        model.compile("adamw", loss, weighted_metrics=[])
+    rows = distribution.mesh.size
+    ids, mask = (keras.KerasTensor((rows, length), dtype) for dtype in ("int32", "bool"))
+    batch = {"token_ids": ids, "padding_mask": mask}, ids
+    return kd.plan(model, distribution, batch, compile_for=gpu, **more)
+
+
+def summed(plan):
+    """The dtypes in which the devices add up more than a few numbers."""
+    kinds = "reduce-scatter", "all-reduce"
+    return {c.dtype for c in plan.compiled.collectives if c.op in kinds and c.bytes > 8 * WIDTH}
+
+
+@pytest.fixture(scope="module")
+def on_eight():
+    return llama(kd.FullySharded(eight(), remat=True))
+
+
+def test_attention_is_cudnns_and_has_no_square(on_eight):
+    step = on_eight.compiled
+    assert [one[1:3] for one in step.attention] == [("fused", "causal, padding")]
+    assert "__cudnn$fmhaSoftmaxBackward" in step.text and "PADDING_CAUSAL" in step.text
+    assert not re.search(rf"\[(\d+,)+{LENGTH},{LENGTH}\]", step.text)
+    assert "for NVIDIA H100" in on_eight.summary()
+
+
+def test_the_state_is_split_and_counted(on_eight):
+    step, estimate = on_eight.compiled, on_eight.estimate
+    assert (estimate.profile, estimate.compiled_memory) == ("h100", step.memory_bytes)
+    assert estimate.compiled_collectives == step.collectives
+    state = 3 * sum(p.bytes for p in on_eight.placements if p.role == "weight") / 8
+    assert step.memory_bytes - step.working_bytes == pytest.approx(state, rel=0.02)
+
+
+def test_neither_the_batch_nor_a_float32_table_is_gathered(on_eight):
+    gathers = [c for c in on_eight.compiled.collectives if c.op == "all-gather"]
+    assert {c.dtype for c in gathers if c.bytes > 64 * LENGTH} == {"bfloat16"}
+    head = 2 * CLASSES * WIDTH * 7 // 8
+    assert max(c.bytes for c in gathers) == pytest.approx(head, rel=0.01)  # and only once
+    assert f"[8,{LENGTH},{WIDTH}]" not in on_eight.compiled.text
+
+
+def test_working_memory_does_not_grow_with_the_hosts(on_eight):
+    many = llama(kd.FullySharded(kd.Mesh({"batch": 64}), remat=True))
+    assert many.compiled.working_bytes <= 1.05 * on_eight.compiled.working_bytes
+
+
+def test_gradients_are_summed_in_bfloat16_only_if_that_is_asked_for(on_eight):
+    narrow = llama(kd.FullySharded(eight(), remat=True, reduce_dtype="bfloat16"))
+    assert (summed(on_eight), summed(narrow)) == ({"float32"}, {"bfloat16"})
+    assert narrow.compiled.traffic_bytes < 0.8 * on_eight.compiled.traffic_bytes
+
+
+@pytest.mark.parametrize("policy", ["float32", "mixed_bfloat16", "mixed_float16"])
+def test_so_are_those_of_convolutions_and_biases(policy):
+    def dtypes(**options):
+        layers = keras.layers.Conv1D(64, 3, dtype=policy), keras.layers.Dense(2048, dtype=policy)
+        model = keras.Sequential([keras.Input((8, 64)), *layers])
+        model.compile("sgd", "mse")
+        batch = keras.KerasTensor((16, 8, 64)), keras.KerasTensor((16, 6, 2048))
+        plan = kd.plan(model, kd.DataParallel(eight(), **options), batch, compile_for="h100")
+        return max(plan.compiled.collectives, key=lambda c: c.bytes).dtype, summed(plan)
+
+    assert dtypes()[1] == {"float32"}
+    assert dtypes(reduce_dtype="bfloat16")[0] == policy.replace("float32", "bfloat16").removeprefix(
+        "mixed_"
+    )
+
+
+@pytest.mark.parametrize("gpu", ["a100", "H200 ", "b200"])
+def test_each_gpu_takes_the_kernels_that_it_has(gpu):
+    with kd.weightless():
+        model = attending("numpy", 512, width=256, dtype="mixed_bfloat16")
+    x = keras.KerasTensor((8, 512, 8))
+    batch = [x, keras.KerasTensor((8, 512), "int32")], x
+    step = kd.plan(model, kd.DataParallel(eight()), batch, compile_for=gpu).compiled
+    assert gpu.strip().upper() in step.device
+    # Ampere's kernel stops at heads of 128.
+    assert step.attention[0].kernel == ("blockwise" if gpu == "a100" else "fused")
+    assert ("__cudnn$fmha" in step.text) == (gpu != "a100")
+
+
+def test_a_model_trains_as_before_whether_it_has_begun_or_not():
+    import jax
+
+    (model, reference), data = (mlp("adam") for _ in range(2)), (normal(16, 8), normal(16, 4))
+    quiet = {"verbose": 0, "shuffle": False}
+    for distribution in (kd.FullySharded(), None):
+        before = model.optimizer.built, list(map(id, model.optimizer.variables))
+        plan = kd.plan(model, kd.FullySharded(kd.Mesh({"batch": 16})), data, compile_for="h100")
+        assert plan.compiled.collectives
+        assert (model.optimizer.built, list(map(id, model.optimizer.variables))) == before
+        history = model.fit(*data, distribution=distribution, **quiet).history
+        assert_close(history, reference.fit(*data, **quiet).history)
+    assert_same_state(model, reference)
+    assert (jax.default_backend(), kd.plan(model).compiled.device) == ("cpu", "cpu")
+    assert "libtpu" not in pathlib.Path("/proc/self/maps").read_text()
+
+
+def test_auto_parallel_is_held_to_its_limit_by_the_compiler(monkeypatch):
+    from keras_dtensor.parallel.auto.distribution import Chooser
+
+    def planned(limit):
+        with kd.weightless():
+            layers = [keras.layers.Dense(1024, "relu") for _ in range(3)]
+            model = keras.Sequential([keras.Input((1024,)), *layers])
+            model.compile("adam", "mse")
+        batch = (keras.KerasTensor((16384, 1024)),) * 2
+        return kd.plan(
+            model, kd.AutoParallel(devices=8, memory_limit=limit), batch, compile_for="h100"
+        )
+
+    roomy = planned(None)
+    assert roomy.memory_limit == kd.DeviceProfile.named("h100").memory
+    monkeypatch.setattr(Chooser, "DOUBT", 10)  # so that the estimate alone would take that plan
+    limit = int(0.95 * roomy.estimate.compiled_memory)
+    assert planned(limit).estimate.compiled_memory <= limit
+
+
+def test_an_lstm_is_counted_as_a_loop_with_a_warning():
+    model = keras.Sequential([keras.Input((3, 8)), keras.layers.LSTM(8)])
+    with pytest.warns(UserWarning, match="can't size an LSTM"):
+        plan = kd.plan(model, kd.DataParallel(eight()), normal(8, 3, 8), compile_for="h100")
+    assert plan.compiled.step == "predict" and not plan.compiled.collectives
+
+
+def test_devices_that_fill_no_hosts_are_refused():
+    with pytest.raises(kd.LayoutError, match="9 devices can't be spread evenly"):
+        kd.plan(mlp(), kd.DataParallel(kd.Mesh({"batch": 9})), normal(9, 8), compile_for="h100")
+
+
+def test_the_command_needs_no_settings_on_a_machine_without_a_driver(tmp_path, monkeypatch):
+    monkeypatch.delenv("JAX_PLATFORMS", raising=False)
+    (file := tmp_path / "model.json").write_text(mlp().to_json())
+    command = f"-m keras_dtensor plan {file} --devices 8 --compile-for h200".split()
+    printed = subprocess.run([sys.executable, *command], capture_output=True, text=True, check=True)
+    assert "Compiled train step, for NVIDIA H200" in printed.stdout
+    assert "(profile h200)" in printed.stdout
+
+
+def test_the_page_about_gpus_runs(tmp_path, monkeypatch):
+    run_page(ROOT / "docs" / "gpus.md", "jax", tmp_path, monkeypatch)
