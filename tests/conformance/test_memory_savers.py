@@ -1,6 +1,7 @@
 """The fused loss, recomputation, sequence parallelism and FullySharded's gathers."""
 
 import re
+import types
 
 import keras
 import numpy as np
@@ -215,3 +216,18 @@ def test_dtensor_adds_small_gradients_up_together(tmp_path):
     names = {e.name for plane in profile.planes for line in plane.lines for e in line.events}
     # The normalisation needs a few in a row; each of the 14 gradients would need its own.
     assert 0 < sum(name.endswith(":CollectiveReduceV2") for name in names) <= 7
+
+
+@pytest.mark.engines("jax")
+@pytest.mark.parametrize("remat", [False, True])
+def test_gathers_that_wait_their_turn_on_accelerators_change_no_number(remat, monkeypatch):
+    from keras_dtensor.backends.jax import marks
+
+    monkeypatch.setattr(marks, "devices", lambda: [types.SimpleNamespace(platform="gpu")])
+    monkeypatch.setattr(marks.remat, "PREFETCH", 2)
+    data = integers(40, 8, 8), integers(40, 8, 8, seed=1)
+    loss = keras.losses.SparseCategoricalCrossentropy(True)
+    model, reference = (language_model(loss, blocks=3) for _ in range(2))
+    history = model.fit(*data, distribution=kd.FullySharded(remat=remat), **QUIET).history
+    assert_close(history, reference.fit(*data, **QUIET).history)
+    assert_same_state(model, reference)

@@ -173,3 +173,13 @@ def test_the_command_needs_no_settings_on_a_machine_without_a_driver(tmp_path, m
 
 def test_the_page_about_gpus_runs(tmp_path, monkeypatch):
     run_page(ROOT / "docs" / "gpus.md", "jax", tmp_path, monkeypatch)
+
+
+def test_only_a_few_kernels_and_gradients_are_whole_at_a_time():
+    with kd.weightless():
+        layers = [keras.layers.Dense(4096, "tanh", False) for _ in range(48)]
+        model = keras.Sequential([keras.Input((4096,)), *layers])
+    everywhere, x = kd.FullySharded(kd.Mesh({"batch": 256})), keras.KerasTensor((256, 4096))
+    model.compile("sgd", "mse")
+    step = kd.plan(model, everywhere, (x, x), compile_for="h100").compiled
+    assert step.working_bytes < 24 * 4096 * 4096 * 4

@@ -11,6 +11,7 @@ from jax.extend.core import Literal, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
 from ..passes import remat
+from ..xla.arrays import devices
 
 # The primitives that only call a jaxpr. From JAX 0.11 on, "closed_call" is "eval_jaxpr".
 CALLS = ("jit", "closed_call", "eval_jaxpr", "remat2", "custom_jvp_call", "custom_vjp_call")
@@ -39,7 +40,8 @@ def evaluate(graph: Any, arguments: Sequence[Any]) -> list[Any]:
         )
         for equation in jaxpr.eqns
     ]
-    remat.run(steps, values, _in_its_scope, jax.lax.optimization_barrier, in_turn=True)
+    barrier, is_accelerator = jax.lax.optimization_barrier, devices()[0].platform != "cpu"
+    remat.run(steps, values, _in_its_scope, barrier, in_turn=True, limits_prefetch=is_accelerator)
     return [v.val if isinstance(v, Literal) else values[v] for v in jaxpr.outvars]
 
 

@@ -6,16 +6,20 @@ moving average is exactly what it would have been.
 
 from __future__ import annotations
 
+import bisect
 import collections
 import functools
 from collections.abc import Callable, Container, Sequence
 
 from ..aliases import Function, Tensor
+from .graph import Note
 from .ops import Key, NativeOp, Op
 
 # The names of marks on a split value that is about to be gathered. The backward pass gathers it
 # again, so that the whole value need not be kept.
 GATHERS = GATHER_KERNEL, GATHER_SEQUENCE = "gather a kernel", "gather a sequence"
+# A kernel's gather may run ahead by this many products, which is about one block of a transformer.
+PREFETCH = 8
 
 
 def run(
@@ -24,18 +28,22 @@ def run(
     apply: Callable[[NativeOp, list[Tensor]], Sequence[Tensor]],
     barrier: Callable[[list[Tensor]], Sequence[Tensor]],
     in_turn: bool = False,
+    limits_prefetch: bool = False,
 ) -> None:
     """Add every op's results to `values`.
 
     `barrier` gets a gradient and what a recomputation starts from. It returns equal values that
     a compiler can neither compute earlier nor recognise, or it would undo the recomputation.
     With `in_turn` it also gets the weights' gradients so far. XLA would put those off, and keep
-    their inputs, during the next recomputation.
+    their inputs, during the next recomputation. Without `limits_prefetch`, a GPU's scheduler
+    starts all the forward gathers at once if the devices are many, and sums all the gradients last.
     """
     segments, backward = _segments(ops)
     again: dict[Key, Tensor] = {}
     last_use = {key: number for number, op in enumerate(ops) for key in op.inputs}
     recent: list[Key] = []
+    behind: collections.deque[list[Key]] = collections.deque()
+    prefetch = _Prefetch(ops if limits_prefetch else (), values, apply)
 
     def waiting(number: int) -> list[Key]:
         """The backward results since the last call that are needed after this op."""
@@ -46,6 +54,11 @@ def run(
     def before_gather(number: int, name: str, tensors: list[Tensor]) -> Sequence[Tensor]:
         # Whole sequences outweigh the weights' gradients that wait for them; kernels do not.
         keys = waiting(number) if name == GATHER_SEQUENCE else []
+        if limits_prefetch and name == GATHER_KERNEL:
+            # Only the gradients from some kernels back, so that the others' sums overlap.
+            behind.append(waiting(number))
+            keys = behind.popleft() if len(behind) > PREFETCH else []
+            keys = [key for key in keys if last_use[key] > number]
         results = barrier([*tensors, *(values[key] for key in keys)])
         again.update(zip(keys, results[len(tensors) :], strict=True))
         return results[: len(tensors)]
@@ -56,17 +69,57 @@ def run(
         is_gathered = gathers.follows(op, is_backward)
         if is_backward and not is_gathered:
             given = gathers.renewed(op, given, again, functools.partial(before_gather, number))
+        elif op.outputs and op.outputs[0] in prefetch.released:
+            given = [prefetch.released.pop(op.outputs[0])]
         values.update(zip(op.outputs, apply(op.native, given), strict=True))
+        if not is_backward and not is_gathered and op.outputs and gathers.is_read_by(op):
+            prefetch.after(number, op.outputs[0], barrier)
         if in_turn and is_backward and op.pure and not is_gathered:
             recent += op.outputs
         if op.note and op.note.backward and (repeated := segments.pop(op.note.name, None)):
             made = {key for inner in repeated for key in inner.outputs}
             needs = (key for inner in repeated for key in inner.inputs if key not in made)
-            keys = list(dict.fromkeys([op.outputs[0], *needs, *waiting(number)]))
+            late = [key for old in behind for key in old if last_use[key] > number]
+            behind.clear()
+            keys = list(dict.fromkeys([op.outputs[0], *needs, *late, *waiting(number)]))
             again.update(zip(keys, barrier([values[key] for key in keys]), strict=True))
             for inner in repeated:
                 results = apply(inner.native, [again[key] for key in inner.inputs])
                 again.update(zip(inner.outputs, results, strict=True))
+
+
+class _Prefetch:
+    """Makes each kernel's forward gather wait for the product `PREFETCH` kernels before it."""
+
+    def __init__(self, ops: Sequence[Op], values: dict[Key, Tensor], apply: Function) -> None:
+        self._values, self._apply = values, apply
+        self._makers = {key: op for op in ops for key in op.outputs}
+        self._marks = [(n, op) for n, op in enumerate(ops) if op.note == Note(GATHER_KERNEL)]
+        # By the output of its mark, each split kernel that has passed a barrier.
+        self.released: dict[Key, Tensor] = {}
+
+    def after(self, number: int, product: Key, barrier: Function) -> None:
+        """Both go through the barrier, since XLA drops an operand whose result is not used."""
+        position = bisect.bisect(self._marks, number, key=lambda mark: mark[0]) + PREFETCH - 1
+        if position >= len(self._marks):
+            return
+        mark = self._marks[position][1]
+        if (
+            mark.outputs[0] not in self.released
+            and (split := self._early(mark.inputs[0])) is not None
+        ):
+            given = [self._values[product], split]
+            self._values[product], self.released[mark.outputs[0]] = barrier(given)
+
+    def _early(self, key: Key, depth: int = 3) -> Tensor:
+        """A value that only a cast and a constraint are away from what is known, or None."""
+        if key in self._values:
+            return self._values[key]
+        op = self._makers[key]
+        if not depth or not op.pure or len(op.inputs) != 1 or len(op.outputs) != 1:
+            return None
+        source = self._early(op.inputs[0], depth - 1)
+        return None if source is None else self._apply(op.native, [source])[0]
 
 
 class _Gathers:
@@ -97,6 +150,9 @@ class _Gathers:
                 self._gradients.update(op.outputs)
             return False
         return True
+
+    def is_read_by(self, op: Op) -> bool:
+        return any(key in self._recipes for key in op.inputs)
 
     def renewed(
         self, op: Op, given: list[Tensor], recomputed: Container[Key], barrier: Function
