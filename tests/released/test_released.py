@@ -15,6 +15,7 @@ FILES = pathlib.Path(__file__).parent / "files"
 EXPECTED = np.loadtxt(FILES / "after_two_steps.txt")
 
 
+@pytest.mark.engines("jax")  # on TensorFlow, its seeds give other initial weights
 def test_the_program_gives_what_it_gave(tmp_path):
     program.run(tmp_path)
     assert_close(np.loadtxt(tmp_path / "after_two_steps.txt"), EXPECTED)
