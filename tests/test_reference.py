@@ -51,6 +51,8 @@ def test_a_docstring_has_every_argument_and_an_example_that_runs(name, tmp_path,
             r"^    \**(\w+): ", text.partition("\nArgs:\n")[2].split("\n\n")[0], re.M
         )
         arguments = list(inspect.signature(value).parameters)
+        if name == "kd.dtensor.DVariable":  # TensorFlow's metaclass hides its signature
+            arguments = list(inspect.signature(value.__init__).parameters)[1:]
         # Keras's own arguments are left to Keras's docstring.
         assert listed == (["learning_rate", "kwargs"] if "Adagrad" in name else arguments)
     (example,) = re.findall(r"Example:\n\n```python\n(.*?)```", text, re.DOTALL)
