@@ -48,7 +48,6 @@ def agree_on(plan: Plan) -> None:
     if cluster.size() == 1:
         return
     facts = {"the mesh": f"{plan.mesh} with the batch on {plan.batch_axes}"}
-    facts["the options"] = str(plan.options)
     for p in plan.placements:
         # Not the path, whose automatic names depend on what else a process has built.
         name = p.path.rpartition("/")[2] if p.role == "weight" else p.role
@@ -56,6 +55,7 @@ def agree_on(plan: Plan) -> None:
         if p.layout.mesh != plan.mesh:
             facts[f"the placement of {name} ({p.key})"] = str(p.layout.mesh)
     facts |= {f"the output of {key}": show_axes(axes) for key, axes in plan.outputs}
+    facts["the choice of options"] = str(plan.options)  # last, since a layout tells more
     remedy = "Build the same model and the same distribution in every process."
     cluster.agree("the model or its plan", facts, remedy)
 
