@@ -69,7 +69,8 @@ def test_neither_the_batch_nor_a_float32_table_is_gathered(on_eight):
     gathers = [c for c in on_eight.compiled.collectives if c.op == "all-gather"]
     assert {c.dtype for c in gathers if c.bytes > 64 * LENGTH} == {"bfloat16"}
     head = 2 * CLASSES * WIDTH * 7 // 8
-    assert max(c.bytes for c in gathers) == pytest.approx(head, rel=0.01)  # and only once
+    largest = max(gathers, key=lambda c: c.bytes)
+    assert (largest.layer, largest.times, largest.bytes) == ("token_embedding", 1, head)
     assert f"[8,{LENGTH},{WIDTH}]" not in on_eight.compiled.text
 
 

@@ -64,8 +64,17 @@ def _sent(
 
 def _layer(found: re.Match[str], known: dict[str, re.Match[str]]) -> int | None:
     """An op that the compiler has added has no name, and is for what its first operand is for."""
-    while "op_name=" not in found.string and (operands := NAME.findall(found[5])):
-        found = known[operands[0]]
+    while operands := NAME.findall(found[5]):
+        source, element = (
+            known[operands[0]],
+            re.match(r"\), index=(\d+)", found.string[found.end() :]),
+        )
+        if element and source[4] == "tuple":  # what is left of a barrier
+            found = known[NAME.findall(source[5])[int(element[1])]]
+        elif "op_name=" not in found.string:
+            found = source
+        else:
+            break
     return tags.read_layer(found.string)
 
 
