@@ -65,6 +65,8 @@ def main():
     heading("Model", "Devices", *names)
     for name in given.models:
         for n in given.devices:
+            if (name, n) == ("70B", 8):  # its state alone is more than an H100 holds
+                continue
             got = measured("llama", *LLAMAS[name], n, TOKENS_PER_DEVICE)
             state, sent = got["state"], got["sent"]
             figures = state / GIB, state * n / (STATE * got["parameters"]), got["working"] / GIB
