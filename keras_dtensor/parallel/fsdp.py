@@ -1,4 +1,4 @@
-"""Weights that are stored split: kernels are gathered for a product, and tables never are."""
+"""Weights that are stored split: gathered for a product, but not for a lookup."""
 
 from __future__ import annotations
 

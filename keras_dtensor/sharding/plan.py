@@ -183,15 +183,16 @@ class Plan(PlanRecord):
         """
         rows = [("variable", "shape", "layout", "decided by", "bytes per device")]
         others = collections.defaultdict(list)
-        weights = [p for p in self.placements if p.role == "weight"]
-        for name, alike in (
-            [(p.path, [p]) for p in self.placements] if everything else _folded(weights)
-        ):
+        if everything:
+            listed = [(p.path, [p]) for p in self.placements]
+        else:
+            listed = _folded([p for p in self.placements if p.role == "weight"])
+            for p in self.placements:
+                if p.role != "weight":
+                    others[p.role].append(p.bytes_per_device)
+        for name, alike in listed:
             p, size = alike[0], sum(one.bytes_per_device for one in alike)
             rows.append((name, str(p.shape), _show_layouts(p), _source(alike), f"{size:,}"))
-        for p in () if everything else self.placements:
-            if p.role != "weight":
-                others[p.role].append(p.bytes_per_device)
         for role, sizes in others.items():
             rows.append((f"({len(sizes)} {role} variables)", "", "", "", f"{sum(sizes):,}"))
         widths = [max(len(row[column]) for row in rows) for column in range(5)]
@@ -235,7 +236,7 @@ class Plan(PlanRecord):
 
 def _folded(placements: Sequence[Placement]) -> list[tuple[str, list[Placement]]]:
     return repeats.fold(
-        (p.path, (p.shape, p.dtype, _show_layouts(p), re.sub(r"_?\d+", "", p.source)), p)
+        (p.path, (p.shape, p.dtype, _show_layouts(p), repeats.unnumbered(p.source)), p)
         for p in placements
     )
 

@@ -12,12 +12,14 @@ T = TypeVar("T")
 # Fewer lines than this are easier to read as they are.
 LEAST = 3
 
-_NUMBER = re.compile(r"_?\d+")
+
+def unnumbered(text: str) -> str:
+    return re.sub(r"_?\d+", "", text)
 
 
 def fold(rows: Iterable[tuple[str, Hashable, T]]) -> list[tuple[str, list[T]]]:
     """Join rows of a path, a description and an item, where only the paths' numbers differ."""
-    listed = [((_NUMBER.sub("", path), about), path, item) for path, about, item in rows]
+    listed = [((unnumbered(path), about), path, item) for path, about, item in rows]
     counts = collections.Counter(key for key, _, _ in listed)
     groups = collections.defaultdict(list)
     for position, (key, path, item) in enumerate(listed):

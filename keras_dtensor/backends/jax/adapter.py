@@ -60,12 +60,10 @@ class Adapter:
         return arrays.devices()[0].device_kind
 
     def device_memory(self) -> int | None:
-        device = jax.local_devices(backend=self.device_kind())[0]
-        return (device.memory_stats() or {}).get("bytes_limit")
+        return arrays.memory("bytes_limit")[0] or None
 
     def peak_memory(self) -> int | None:
-        local = jax.local_devices(backend=self.device_kind())
-        return max((d.memory_stats() or {}).get("peak_bytes_in_use", 0) for d in local) or None
+        return max(arrays.memory("peak_bytes_in_use")) or None
 
     def new_cell(
         self, variable: keras.Variable, spec: Spec, layout: Layout, source: Source

@@ -196,10 +196,9 @@ def _compile(engine: str, step: PureStep, batch: Batch) -> Program:
 
 def _xla_memory(figure: str) -> list[int]:
     """Under XLA, the state and the step are in JAX's memory."""
-    import jax
+    from ..xla.arrays import memory
 
-    local = jax.local_devices(backend=arrays.device_type().lower())
-    return [(device.memory_stats() or {}).get(figure, 0) for device in local]
+    return memory(figure)
 
 
 def _identity(variable: keras.Variable) -> Identity:

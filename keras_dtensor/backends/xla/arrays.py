@@ -65,6 +65,12 @@ def devices() -> list[jax.Device]:
     return target.devices if target else jax.devices(_platform)
 
 
+def memory(figure: str) -> list[int]:
+    """One of JAX's memory statistics for each local device, or 0 where it has none."""
+    local = jax.local_devices(backend=_platform)
+    return [(device.memory_stats() or {}).get(figure, 0) for device in local]
+
+
 def spans_hosts() -> bool:
     target = targets.current.get()
     return target.hosts > 1 if target else bool(cluster.job)
