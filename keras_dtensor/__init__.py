@@ -14,6 +14,7 @@ if not _is_command():  # the launcher starts at once, and needs no Keras backend
     from .data.rows import input_shard, per_process
     from .parallel.auto.distribution import AutoParallel
     from .parallel.distributions import DataParallel, FullySharded, ModelParallel
+    from .parallel.hybrid import HybridParallel
     from .planner.profiles import DeviceProfile
     from .runtime import barrier, client_id, initialize, num_clients, shutdown, shutdown_tpu_system
     from .sharding import EngineError, Layout, LayoutError, LayoutMap, Mesh, Plan
@@ -44,6 +45,7 @@ __all__ = [
     "DeviceProfile",
     "EngineError",
     "FullySharded",
+    "HybridParallel",
     "Layout",
     "LayoutError",
     "LayoutMap",

@@ -101,7 +101,7 @@ class Step:
         self.numbers = {id(layer): number for number, layer in enumerate(layers.values())}
         # The layers that are being called, outermost first.
         self.callers: list[tuple[keras.Layer, Arguments]] = []
-        self._calls: collections.Counter[str] = collections.Counter()
+        self.calls: collections.Counter[str] = collections.Counter()
         # What the interceptors have made. Holding the tensors keeps their ids from being reused.
         self._made: dict[int, Tensor] = {}
 
@@ -111,8 +111,8 @@ class Step:
     def layer_outputs(self, trace: Trace, layer: keras.Layer, given: Any, outputs: Tree) -> Tree:
         name = None
         if (key := self._keys.get(id(layer))) is not None and not self.is_per_device:
-            name = f"{key}#{self._calls[key]}"
-            self._calls[key] += 1
+            name = f"{key}#{self.calls[key]}"
+            self.calls[key] += 1
         flat = keras.tree.flatten(outputs)
         results = list(flat)
         for position, old in enumerate(flat):
@@ -156,6 +156,12 @@ def intercepted(interceptor: Interceptor) -> Iterator[None]:
         yield
     finally:
         _step.value.interceptors.remove(interceptor)
+
+
+def restart() -> None:
+    """The model is about to run again in this step, so its layers' calls count from 0."""
+    assert _step.value is not None
+    _step.value.calls.clear()
 
 
 def find(kind: type[Kind]) -> Kind | None:

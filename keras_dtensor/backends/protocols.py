@@ -14,8 +14,9 @@ import numpy as np
 from ..patching import Patch
 from ..sharding import Layout, Mesh
 from ..sharding.blocks import Source
-from ..sharding.layout import Axes, Axis, Shape
+from ..sharding.layout import Axes, Shape
 from .aliases import ArrayLike, Tensor, Tree
+from .cuts import Cut
 from .effects import Effects
 from .passes.graph import Graph
 from .results import Check, Result
@@ -48,11 +49,15 @@ class Batch:
     narrow_sums: bool = False
     # The shapes of the weights' gradients, which are otherwise summed in float32.
     gradients: frozenset[Shape] = frozenset()
-    # The shapes of the tables that are looked up by columns, with the axes that split those.
-    tables: tuple[tuple[Shape, Axis], ...] = ()
+    # The shapes of the tables that are looked up by columns, with their axes in that use.
+    tables: tuple[tuple[Shape, Axes], ...] = ()
     # Whether memory comes before speed, and whether each gradient is to be split once it is made.
     lean: bool = True
     splits_gradients: bool = False
+    # How the rows are dealt to micro-batches, by an engine that can. None for all at once.
+    cut: Cut | None = None
+    # The rows that the model is called on, if the step itself works in parts.
+    part_rows: int | None = None
 
     @property
     def parts(self) -> int:

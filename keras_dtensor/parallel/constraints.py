@@ -7,6 +7,7 @@ times the memory and traffic.
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Iterator
 
 import keras
@@ -72,10 +73,15 @@ class Remat(Interceptor):
 
     def __init__(self, plan: Plan) -> None:
         self._names = set(plan.remat)
+        # Each mark needs a name of its own, also if the model runs once for each micro-batch.
+        self._numbers = itertools.count()
+
+    def begin(self) -> None:
+        self._numbers = itertools.count()
 
     def layer_output(self, trace: Trace, output: Output) -> None:
         if output.name and output.name in self._names:
-            output.tensor = trace.mark(output.tensor, output.name)
+            output.tensor = trace.mark(output.tensor, f"{output.name} {next(self._numbers)}")
 
 
 class Gradients(Interceptor):

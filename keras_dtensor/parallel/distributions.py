@@ -10,6 +10,7 @@ import math
 import warnings
 import weakref
 from collections.abc import Iterator, Sequence
+from numbers import Integral
 from typing import Any, NamedTuple, Self
 
 import keras
@@ -22,7 +23,7 @@ from ..sharding.layout import Shape
 from ..sharding.layout_map import idle_rule_message, is_catch_all
 from ..sharding.mesh import usual_batch_axis
 from ..sharding.patterns import Patterns
-from ..sharding.records import FSDP, Options, layer_of
+from ..sharding.records import FSDP, MAX_MICRO_BATCHES, Options, layer_of
 
 # FullySharded pads a weight that no dimension divides, if it has at least this many values.
 MIN_PADDED_SIZE = 1024
@@ -40,6 +41,8 @@ class Weight(NamedTuple):
     is_kernel: bool = False
     # Whether its layer looks rows up in it.
     is_table: bool = False
+    # The dimension of an embedding layer's weight that may be padded.
+    vocabulary: int | None = None
 
 
 class Choice(NamedTuple):
@@ -69,10 +72,18 @@ class Distribution:
     _is_implied = False
 
     def __init__(
-        self, mesh: Mesh | None, batch_axis: str | None = None, *, remat: bool = False
+        self,
+        mesh: Mesh | None,
+        batch_axis: str | None = None,
+        *,
+        remat: bool = False,
+        micro_batches: int = 1,
+        exact_micro_batches: bool = True,
     ) -> None:
         backends.current()
-        self.remat = _flag("remat", remat)
+        self.remat, self.micro_batches = remat, micro_batches
+        self.exact_micro_batches = exact_micro_batches
+        Distribution._options(self)
         if isinstance(mesh, keras.distribution.DeviceMesh):
             mesh = _from_stock_mesh(mesh)
         mesh = native.as_mesh(mesh)
@@ -92,9 +103,12 @@ class Distribution:
     @contextlib.contextmanager
     def scope(self) -> Iterator[Distribution]:
         """Weights made inside are born sharded, and models made inside keep this distribution."""
-        backends.current().owners(self.mesh)
+        self._check_devices()
         with active.set_to(self):
             yield self
+
+    def _check_devices(self) -> None:
+        backends.current().owners(self.mesh)
 
     def _as_default(self, implied: bool = False) -> Self:
         """A copy that is marked as not the user's."""
@@ -111,10 +125,16 @@ class Distribution:
             _flag("remat", self.remat),
             _flag("sequence_parallel", self.sequence_parallel),
             _reduce_dtype(self.reduce_dtype),
+            micro_batches=_micro_batches(self.micro_batches),
+            exact_micro_batches=_flag("exact_micro_batches", self.exact_micro_batches),
         )
 
     def _weight(self, weight: Weight) -> Choice | None:
         return None
+
+    def _table(self, weight: Weight) -> Choice | None:
+        """A choice for a `ShardedEmbedding`'s table, which is otherwise split over all devices."""
+        return self._weight(weight)
 
     def _adapter(self, weight: Weight) -> Choice | None:
         """A choice for a LoRA adapter, which otherwise follows its kernel."""
@@ -156,6 +176,9 @@ class DataParallel(Distribution):
         mesh: A `Mesh`. By default all the devices, along the axis "batch".
         remat: Whether the backward pass recomputes what lies inside each of the model's blocks.
         reduce_dtype: "bfloat16" halves what the devices send to add up float32 gradients.
+        micro_batches: In how many parts a step works through its batch. It still updates once.
+        exact_micro_batches: With `False`, each part has its own statistics over rows, as in
+            gradient accumulation.
 
     Example:
 
@@ -168,13 +191,23 @@ class DataParallel(Distribution):
     """
 
     def __init__(
-        self, mesh: Mesh | None = None, *, remat: bool = False, reduce_dtype: str | None = None
+        self,
+        mesh: Mesh | None = None,
+        *,
+        remat: bool = False,
+        reduce_dtype: str | None = None,
+        micro_batches: int = 1,
+        exact_micro_batches: bool = True,
     ) -> None:
-        super().__init__(mesh, remat=remat)
+        super().__init__(
+            mesh, remat=remat, micro_batches=micro_batches, exact_micro_batches=exact_micro_batches
+        )
         self.reduce_dtype = _reduce_dtype(reduce_dtype)
 
     def _options(self) -> Options:
-        return dataclasses.replace(super()._options(), saves_memory=self.remat)
+        return dataclasses.replace(
+            super()._options(), saves_memory=self.remat or self.micro_batches > 1
+        )
 
 
 class FullySharded(Distribution):
@@ -185,6 +218,9 @@ class FullySharded(Distribution):
         stage: 1 splits the optimizer's state, 2 the gradients too, and 3 the weights too.
         remat: Whether the backward pass recomputes what lies inside each of the model's blocks.
         reduce_dtype: "bfloat16" halves what the devices send to add up float32 gradients.
+        micro_batches: In how many parts a step works through its batch. It still updates once.
+        exact_micro_batches: With `False`, each part has its own statistics over rows, as in
+            gradient accumulation.
 
     Example:
 
@@ -204,8 +240,12 @@ class FullySharded(Distribution):
         *,
         remat: bool = False,
         reduce_dtype: str | None = None,
+        micro_batches: int = 1,
+        exact_micro_batches: bool = True,
     ) -> None:
-        super().__init__(mesh, remat=remat)
+        super().__init__(
+            mesh, remat=remat, micro_batches=micro_batches, exact_micro_batches=exact_micro_batches
+        )
         self.reduce_dtype = _reduce_dtype(reduce_dtype)
         if stage not in (1, 2, 3):
             raise ValueError(
@@ -221,12 +261,15 @@ class FullySharded(Distribution):
     def _compute(self, weight: Weight, layout: Layout, source: str) -> Axes | None:
         if source != "FullySharded" or not layout.is_split:
             return None
-        if weight.is_table and weight.shape[1] % math.prod(layout.parts) == 0:
+        if weight.is_table:
             return None, layout.axes[0] or layout.axes[1]
         return (None,) * len(weight.shape) if weight.is_kernel else None
 
     def _weight(self, weight: Weight) -> Choice | None:
         return self._slots(weight) if self.stage == 3 else None
+
+    def _table(self, weight: Weight) -> Choice | None:
+        return None
 
     def _slots(self, weight: Weight, layout: Layout | None = None) -> Choice | None:
         if layout is not None and layout.is_split:
@@ -269,6 +312,9 @@ class ModelParallel(Distribution):
             first.
         remat: Whether the backward pass recomputes what lies inside each of the model's blocks.
         sequence_parallel: Whether the other axes split the sequence between tensor-parallel blocks.
+        micro_batches: In how many parts a step works through its batch. It still updates once.
+        exact_micro_batches: With `False`, each part has its own statistics over rows, as in
+            gradient accumulation.
 
     Example:
 
@@ -289,6 +335,8 @@ class ModelParallel(Distribution):
         *,
         remat: bool = False,
         sequence_parallel: bool = False,
+        micro_batches: int = 1,
+        exact_micro_batches: bool = True,
     ) -> None:
         self.sequence_parallel = _flag("sequence_parallel", sequence_parallel)
         self.layout_map = layout_map
@@ -297,7 +345,13 @@ class ModelParallel(Distribution):
                 f"ModelParallel needs kd.LayoutMap(mesh, rules); got a {type(layout_map).__name__}."
             )
         mesh = getattr(layout_map, "device_mesh" if self._stock else "mesh")
-        super().__init__(mesh, batch_axis, remat=remat)
+        super().__init__(
+            mesh,
+            batch_axis,
+            remat=remat,
+            micro_batches=micro_batches,
+            exact_micro_batches=exact_micro_batches,
+        )
 
     @property
     def _stock(self) -> bool:
@@ -374,6 +428,8 @@ class Planned(Distribution):
             one.batch_axes, one._is_default = plan.batch_axes, is_default
             one.remat, one.reduce_dtype = plan.options.finds_remat, plan.options.reduce_dtype
             one.sequence_parallel = plan.options.sequence_parallel
+            one.micro_batches = plan.options.micro_batches
+            one.exact_micro_batches = plan.options.exact_micro_batches
 
     def _roles(self) -> tuple[str, ...]:
         return self._plan.roles
@@ -455,7 +511,8 @@ def resolve(distribution: DistributionLike) -> Distribution:
         return Distribution(distribution.device_mesh, distribution.batch_dim_name)
     raise TypeError(
         "distribution= takes kd.DataParallel(), kd.ModelParallel(layout_map), kd.FullySharded(), "
-        f"kd.AutoParallel(), a kd.Plan or a keras.distribution object; got {distribution!r}."
+        "kd.HybridParallel(...), kd.AutoParallel(), a kd.Plan or a keras.distribution object; got "
+        f"{distribution!r}."
     )
 
 
@@ -463,6 +520,18 @@ def _flag(name: str, value: Any) -> bool:
     if not isinstance(value, bool):
         raise ValueError(f"{name} is True or False; got {value!r}.")
     return value
+
+
+def _micro_batches(value: Any) -> int:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, Integral)
+        or not 1 <= int(value) <= MAX_MICRO_BATCHES
+    ):
+        raise ValueError(
+            f"micro_batches is a whole number from 1 to {MAX_MICRO_BATCHES}; got {value!r}."
+        )
+    return int(value)
 
 
 def _reduce_dtype(value: Any) -> str | None:

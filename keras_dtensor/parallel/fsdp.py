@@ -10,7 +10,7 @@ from ..backends.passes.remat import GATHER_KERNEL
 from ..backends.protocols import Trace
 from ..context import Interceptor, Output
 from ..sharding import Axes, Layout, Plan
-from ..sharding.layout import Axis, names_in
+from ..sharding.layout import names_in
 from ..sharding.records import FSDP, Placement
 from ..variables.scopes import bare_name
 from ..variables.structure import Entry, Structure
@@ -33,12 +33,12 @@ def is_table(entry: Entry) -> bool:
     return is_stock and bare_name(entry.variable) == "embeddings" and entry.variable.ndim == 2
 
 
-def columns(plan: Plan, placed: Placement) -> Axis:
-    """The axes of data parallelism that split a matrix's columns alone while it is in use."""
-    rows, across = (
-        placed.compute.axes if placed.compute and len(placed.shape) == 2 else (None, None)
-    )
-    return across if rows is None and set(names_in(across)) <= set(plan.axes_for(FSDP)) else None
+def by_columns(plan: Plan, placed: Placement) -> bool:
+    """Whether FSDP's axes split a matrix's columns while it is in use, and none its rows."""
+    if placed.compute is None or len(placed.shape) != 2:
+        return False
+    rows, across = (set(names_in(axis)) for axis in placed.compute.axes)
+    return bool(across) and across <= set(plan.axes_for(FSDP)) and rows.isdisjoint(plan.batch_axes)
 
 
 def gathered(trace: Trace, tensor: Tensor, split: Axes, whole: Axes, mark: str | None) -> Tensor:
@@ -55,7 +55,9 @@ class ComputeLayouts(Interceptor):
         self._axes = {
             id(entry.variable): (placed.layout.axes, placed.compute.axes)
             for entry, placed in zip(structure.entries, plan.placements, strict=True)
-            if placed.compute and placed.compute != placed.layout and not is_table(entry)
+            if placed.compute
+            and placed.compute != placed.layout
+            and not (is_table(entry) and by_columns(plan, placed))
         }
 
     def weight_read(self, trace: Trace, weight: keras.Variable, value: Tensor) -> Tensor:
@@ -79,7 +81,7 @@ class Lookups(Interceptor):
         self._tables = {
             id(entry.layers[-1]): (entry.variable, placed.compute.axes)
             for entry, placed in zip(structure.entries, plan.placements, strict=True)
-            if placed.compute and is_table(entry) and columns(plan, placed)
+            if placed.compute and is_table(entry) and by_columns(plan, placed)
         }
         self._stored = {
             id(entry.variable): placed.layout.axes
@@ -100,9 +102,10 @@ class Lookups(Interceptor):
     def layer_output(self, trace: Trace, output: Output) -> None:
         found, shape = self._looked_up(output.layer, output.arguments), output.tensor.shape
         if found and len(shape) > 1 and (shape[0], shape[-1]) == (self._rows, found[0].shape[1]):
-            whole = (None,) * (len(shape) - 1)
-            by_columns = trace.constrain(output.tensor, (*whole, found[1][1]))
-            output.tensor = trace.constrain(by_columns, (self._by_rows, *whole))
+            inner, across = (None,) * (len(shape) - 2), found[1][1]
+            others = tuple(name for name in names_in(self._by_rows) if name not in names_in(across))
+            looked_up = trace.constrain(output.tensor, (others or None, *inner, across))
+            output.tensor = trace.constrain(looked_up, (self._by_rows, *inner, None))
 
     def _looked_up(
         self, layer: keras.Layer | None, given: context.Arguments

@@ -18,7 +18,7 @@ from ..variables.scopes import bare_name
 from ..variables.structure import Entry, Structure
 from ..variables.variable import ORIGIN, OWN_AXES, dtype_of, is_sharded, shape_of
 from . import fsdp
-from .distributions import Choice, Distribution, FullySharded, Weight
+from .distributions import Choice, Distribution, Weight
 
 _ADAPTER = re.compile(r"lora_(\w+)_([ab])")
 _VOCABULARY = {"embeddings": 0, "reverse_embeddings": 1, "lora_embeddings_a": 0}
@@ -101,6 +101,9 @@ def weight_layout(
     weight, name = _about(key, variable), bare_name(variable)
     mesh = scopes.mesh_for(scopes.along([*layers, variable]).devices, distribution)
     vocabulary = vocabulary_dimension(variable, layers)
+    weight = weight._replace(
+        is_table=vocabulary == 0 and name == "embeddings", vocabulary=vocabulary
+    )
     own = _annotation(variable, layers)
     if distribution._provisional:
         choice = _chosen(variable, layers, distribution, weight)
@@ -155,7 +158,7 @@ def _chosen(
 ) -> Choice | None:
     if not tables.is_table(variable, layers):
         return distribution._weight(weight)
-    asked = None if isinstance(distribution, FullySharded) else distribution._weight(weight)
+    asked = distribution._table(weight)
     # A table that is split at all is split over every device.
     dimension, mesh = layers[-1]._splits()[bare_name(variable)], distribution.mesh
     axes = Layout([mesh.axis_names if d == dimension else None for d in range(2)], mesh).axes

@@ -27,7 +27,8 @@ class Sequences(Interceptor):
             for entry, placed in zip(structure.entries, plan.placements, strict=True)
             if entry.role == "weight"
             and entry.variable.name in ("kernel", "embeddings")
-            and set(names_in(placed.layout.axes[0] if placed.shape else None)) & set(axes)
+            and set(names_in(placed.compute.axes[0] if placed.compute and placed.shape else None))
+            & set(axes)
         }
 
     def layer_output(self, trace: Trace, output: Output) -> None:

@@ -53,6 +53,8 @@ class Problem:
     outputs: Mapping[str, Axes]
     whole: bool = False
     constrains: bool = True
+    # How many micro-batches a step has. The graph is of one.
+    parts: int = 1
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,18 @@ import pydantic
 from .errors import LayoutError, brief
 from .layout import MAX_RANK, Layout, Shape
 from .mesh import Mesh
-from .records import DATA, ROLES, TENSOR, Options, Placement, PlanRecord, layer_of
+from .records import (
+    DATA,
+    MAX_MICRO_BATCHES,
+    ROLES,
+    SPLIT_ROWS,
+    TENSOR,
+    UNSUPPORTED,
+    Options,
+    Placement,
+    PlanRecord,
+    layer_of,
+)
 from .sizes import parse_bytes
 
 MAX_BYTES = 64 * 2**20
@@ -110,6 +121,9 @@ class _Options(_Part):
     sequence_parallel: pydantic.StrictBool = False
     reduce_dtype: Annotated[Literal["bfloat16"] | None, pydantic.BeforeValidator(_strip)] = None
     saves_memory: pydantic.StrictBool = True
+    finds_layouts: pydantic.StrictBool = False
+    micro_batches: Annotated[int, pydantic.Field(strict=True, ge=1, le=MAX_MICRO_BATCHES)] = 1
+    exact_micro_batches: pydantic.StrictBool = True
 
 
 class _PlanFile(_File):
@@ -208,11 +222,13 @@ def _roles(given: _PlanFile, mesh: Mesh) -> tuple[str, ...]:
         with _blaming(f'roles["{name:.80}"]'):
             if name not in roles or role not in ROLES:
                 raise LayoutError(f"give each axis of {mesh} one of the roles {', '.join(ROLES)}.")
-            if (role == TENSOR) == (name in given.batch_axes):
+            if (role in SPLIT_ROWS) != (name in given.batch_axes):
                 raise LayoutError(
-                    f'it is "{role}", but an axis is "{TENSOR}" exactly if it is not in '
-                    "batch_axes. Change one of the two."
+                    f'it is "{role}", but an axis is in batch_axes exactly if its role is one of '
+                    f"{', '.join(SPLIT_ROWS)}. Change one of the two."
                 )
+            if role in UNSUPPORTED and mesh.shape[name] > 1:
+                raise LayoutError(f'a "{role}" axis can only have the size 1.')
         roles[name] = role
     return tuple(roles.values())
 

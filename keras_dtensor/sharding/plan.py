@@ -60,7 +60,7 @@ class Plan(PlanRecord):
 
     Attributes:
         mesh: The `Mesh`.
-        roles: For each of the mesh's axes, "data", "fsdp" or "tensor".
+        roles: For each of the mesh's axes, such as "data", "fsdp" or "tensor".
         layouts: The layout of each variable, by the variable or its path.
         outputs: Pairs of a layer's key and the axes of its output. "#0" after the key means its
             first call alone.
@@ -220,6 +220,11 @@ class Plan(PlanRecord):
             lines.append(f"Segments recomputed in the backward pass: {len(self.remat)}")
         if self.options.sequence_parallel:
             lines.append("The sequence is split between tensor-parallel blocks")
+        if self.options.finds_layouts:
+            lines.append("Tensor-parallel layouts wait for the first step, or for data=")
+        if (parts := self.options.micro_batches) > 1:
+            how = "" if self.options.exact_micro_batches else ", each with its own statistics"
+            lines.append(f"A step works through {parts} micro-batches{how}")
         if self.options.reduce_dtype:
             lines.append(f"Gradients are summed over the devices in {self.options.reduce_dtype}")
         if self.own_estimate:

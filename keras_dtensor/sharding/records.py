@@ -13,8 +13,19 @@ from .estimate import COMPILER, Estimate
 from .layout import Axes, Layout, Shape
 from .mesh import Mesh
 
-# What a mesh axis is for. The first two split the batch's rows, and the last two the state.
-DATA, FSDP, TENSOR = ROLES = "data", "fsdp", "tensor"
+# What a mesh axis is for.
+ROLES = PIPELINE, DATA, FSDP, EXPERT, CONTEXT, TENSOR = (
+    "pipeline",
+    "data",
+    "fsdp",
+    "expert",
+    "context",
+    "tensor",
+)
+SPLIT_ROWS = DATA, FSDP, EXPERT
+# An axis with one of these roles has the size 1.
+UNSUPPORTED = PIPELINE, EXPERT, CONTEXT
+MAX_MICRO_BATCHES = 2**16
 
 
 @dataclass(frozen=True)
@@ -22,13 +33,17 @@ class Options:
     """How a plan's steps are compiled, besides the layouts.
 
     `finds_remat` says that the calls to recompute between are still to be found, by the first
-    trace. Without `saves_memory`, the compiler may spend memory on speed.
+    trace, and `finds_layouts` the same of the weights that tensor axes split. Without
+    `saves_memory`, the compiler may spend memory on speed.
     """
 
     finds_remat: bool = False
     sequence_parallel: bool = False
     reduce_dtype: str | None = None
     saves_memory: bool = True
+    finds_layouts: bool = False
+    micro_batches: int = 1
+    exact_micro_batches: bool = True
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ import keras
 from .. import _compat, backends, context
 from ..attention import Attentions
 from ..backends.aliases import Tensor, Tree
+from ..backends.cuts import Cut, RowsMeet
 from ..backends.effects import Bypassed
 from ..backends.protocols import Batch, Input, Program, Spec
 from ..context import Interceptor
@@ -21,6 +22,7 @@ from ..data import trees
 from ..losses import SparseCategoricalCrossentropy
 from ..losses.fusing import Heads
 from ..parallel import constraints, fsdp, sequence
+from ..parallel.auto.replanning import STEPS
 from ..parallel.placing import Placements
 from ..sharding import LayoutError, Mesh, Plan
 from ..sharding.compiled import Attention, CompiledCollective, CompiledStep
@@ -29,6 +31,7 @@ from ..sharding.records import FSDP
 from ..variables.captures import Captures
 from ..variables.creation import OptimizerBuilds
 from ..variables.structure import Structure
+from .accumulating import Accumulation
 
 # A short batch that needs this much more working memory than a full one is worth a warning.
 SHORT_BATCH_RATIO, SHORT_BATCH_BYTES = 1.25, 2**23
@@ -103,42 +106,70 @@ def interceptors(
     yield constraints.Gradients(plan, structure)
 
 
-def compile_step(
-    plan: Plan, structure: Structure, engine: str, given: Given, *, dry: bool = False
-) -> Compiled:
+def compile_step(plan: Plan, structure: Structure, given: Given, *, dry: bool = False) -> Compiled:
     """Trace and compile a step of the model, whose variables are where `plan` says.
 
     A `dry` one is never run, and puts nothing on the devices.
     """
     (task, skeleton, arrays), model = given, structure.layers["."]
-    plan = dataclasses.replace(plan, engine=engine)
     batch, training = _batch(plan, arrays), task.name == "train"
     cells = [entry.variable.cell for entry in structure.entries]
     captures = Captures(None if dry else plan.mesh)
     placements = Placements(any(cell.layout.mesh != plan.mesh for cell in cells))
-    heads = Heads(plan, batch.rows, training, _has_fused_loss(model, task) or None)
-    planned, attentions = interceptors(plan, structure, batch.rows, training), Attentions(engine)
-    chain = [captures, placements, *planned, heads, attentions, OptimizerBuilds()]
+    parts, accumulation = plan.options.micro_batches if task.name in STEPS else 1, None
+    if parts > 1 and training and batch.rows and not plan.options.exact_micro_batches:
+        accumulation = Accumulation(structure, batch.rows, parts)
+        batch = dataclasses.replace(batch, part_rows=accumulation.rows)
+    elif plan.engine == "xla":
+        batch = dataclasses.replace(batch, cut=Cut.of(batch.rows, batch.parts, parts))
+    rows = batch.part_rows or batch.rows
+    heads = Heads(plan, rows, training, _has_fused_loss(model, task) or None)
+    planned, attentions = interceptors(plan, structure, rows, training), Attentions(plan.engine)
+    first = [captures, placements, *filter(None, [accumulation])]
+    chain = [*first, *planned, heads, attentions, OptimizerBuilds()]
+    paths = list(map(_compat.layer_path, structure.layers.values()))
+    # Why micro-batches save nothing here.
+    unsplit = "the dtensor engine" if plan.engine != "xla" else ""
+
+    def step(inputs: Sequence[Tensor]) -> Tree:
+        return task.function(skeleton.fill(inputs))
+
     outputs: list[trees.Skeleton] = []
 
     def function(inputs: Sequence[Tensor]) -> list[Tensor]:
         with context.step(structure.layers, chain):
-            result = task.function(skeleton.fill(inputs))
+            result = accumulation.run(step, inputs) if accumulation else step(inputs)
             shape, tensors = trees.split(result, keras.ops.convert_to_tensor, task.masks)
         outputs.append(shape)
         return tensors
 
     while True:
         try:
-            cut = _in_stages(plan, structure, batch) if placements.in_stages else batch
+            if placements.in_stages:
+                batch, unsplit = _in_stages(plan, structure, batch), "placed layers"
             with _compat.without_stock_distribution():
-                program = backends.current().compile(function, cut, cells, engine)
+                program = backends.current().compile(function, batch, cells, plan.engine)
             batch = dataclasses.replace(batch, sample=())
+            if unsplit and parts > 1 and not accumulation:
+                program.replicated.add(f"the micro-batches (all run at once, because of {unsplit})")
             paths = list(map(_compat.layer_path, structure.layers.values()))
             about = backends.current().device_name(), paths, attentions.calls
             return Compiled(task.name, program, batch, outputs[-1], captures, *about)
         except Bypassed:
             heads.fuses = False
+        except RowsMeet as meeting:
+            where = (
+                "the loss, a metric or the step" if meeting.layer is None else paths[meeting.layer]
+            )
+            # Only a full batch is refused, so that no epoch ends in an error.
+            if training and (batch.rows or 0) % batch.parts == 0:
+                raise LayoutError(
+                    f"micro_batches={parts} can't give the whole batch's numbers: in {where}, rows "
+                    "meet other than in a sum that the loss is linear in. Pass "
+                    "exact_micro_batches=False to take such statistics in each part, as gradient "
+                    "accumulation does, or use micro_batches=1."
+                ) from None
+            batch, unsplit = dataclasses.replace(batch, cut=None), where
         except context.Retrace:
             continue
         except (TypeError, NotImplementedError) as error:
@@ -162,7 +193,11 @@ def _batch(plan: Plan, arrays: Sequence[Input]) -> Batch:
         batch_of(arrays, plan.mesh, plan.batch_axes),
         narrow_sums=plan.options.reduce_dtype is not None,
         gradients=frozenset(p.shape for p in plan.placements if p.gradient),
-        tables=tuple((p.shape, axis) for p in plan.placements if (axis := fsdp.columns(plan, p))),
+        tables=tuple(
+            (p.shape, p.compute.axes)
+            for p in plan.placements
+            if p.compute and fsdp.by_columns(plan, p)
+        ),
         lean=plan.options.saves_memory,
         splits_gradients=not split_over.isdisjoint(plan.axes_for(FSDP)),
     )
@@ -181,7 +216,7 @@ def _in_stages(plan: Plan, structure: Structure, batch: Batch) -> Batch:
             "Use a smaller batch, or a distribution such as kd.FullySharded()."
         )
     held = (e for e in structure.entries if e.role == "weight" or e.weight is not None)
-    return dataclasses.replace(batch, anchored=frozenset(e.variable.cell for e in held))
+    return dataclasses.replace(batch, cut=None, anchored=frozenset(e.variable.cell for e in held))
 
 
 def check_short_batch(short: Compiled, others: Iterable[Compiled]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 from typing import Any
 
 import keras
@@ -11,7 +12,7 @@ import numpy as np
 from .. import _compat, backends
 from ..backends.aliases import ArrayLike, DistributionLike, Tree
 from ..data import ragged, trees
-from ..parallel import planning
+from ..parallel import planning, tensor
 from ..parallel.auto import distribution as automatic
 from ..parallel.auto.distribution import AutoParallel
 from ..parallel.distributions import resolve
@@ -22,7 +23,7 @@ from ..sharding.records import layer_of
 from ..variables.structure import walk
 from . import building, targets, tracing
 from .api import inherited_session, require_model
-from .compiler import Given, Task
+from .compiler import Given, Task, batch_of
 from .session import Session, session_of
 
 
@@ -89,7 +90,9 @@ def plan(
         return found
     costs = automatic.profile_for(gpu if profile is None else profile)
     with targets.as_on(gpu, found.mesh.size, costs):
-        problem = _trace(model, given, found)
+        problem = _trace(model, given, found, batch_of(given[2], found.mesh, ()).rows)
+        if found.options.finds_layouts:
+            found = tensor.derived(found, walk(model), tensor.splits(found, problem, True))
         if chosen.remat:
             found = found.with_remat(automatic.blocks_of(problem))
         found = automatic.estimated(found, problem, costs)
@@ -105,7 +108,7 @@ def _automatic(model: keras.Model, auto: AutoParallel, given: Given, gpu: str | 
     limit = auto._limit(runs_here=is_for_these and not gpu)
     own = automatic.own_plans(auto, walk(model), backends.current().engines[0])[0]
     with targets.as_on(gpu, auto.mesh.size, auto.profile):
-        problem = _trace(model, given, own)
+        problem = _trace(model, given, dataclasses.replace(own, options=auto._options()), None)
         chooser = automatic.Chooser(auto, walk(model), problem, limit)
         found = chooser.best(checked=gpu is not None)
         while True:
@@ -167,7 +170,7 @@ def _step(model: keras.Model, batch: tuple[Any, ...]) -> Given:
         return task, *trees.split(batch if len(batch) > 1 else batch[0], trees.to_host)
 
 
-def _trace(model: keras.Model, given: Given, own: Plan) -> Problem:
+def _trace(model: keras.Model, given: Given, own: Plan, rows: int | None) -> Problem:
     laid_out = {layer_of(key) for key, _ in own.outputs}
     with _compat.outside_stateless_scope():
-        return tracing.trace_step(model, given, own.engine, laid_out)
+        return tracing.trace_step(model, given, own.engine, laid_out, tracing.parts_of(own, rows))

@@ -174,7 +174,7 @@ class Session:
 
     def _plan_and_compile(self, given: Given) -> Compiled:
         """Some of a plan needs a trace of the step, and some the compiler's memory figure."""
-        for decide in (self.state.find_blocks, self.state.replan):
+        for decide in (self.state.find_blocks, self.state.find_splits, self.state.replan):
             if decide(given):
                 self._plan_again()
         if given[0].name == "train":
@@ -195,7 +195,8 @@ class Session:
         while True:
             try:
                 with state.policy(state.structure, state.distribution).scope():  # for new variables
-                    return compiler.compile_step(state.plan, state.structure, state.engine, given)
+                    plan = dataclasses.replace(state.plan, engine=state.engine)
+                    return compiler.compile_step(plan, state.structure, given)
             except EngineError as error:
                 if state.engine == last:
                     raise

@@ -13,9 +13,9 @@ from typing import Any
 import keras
 
 from .. import _compat, backends
-from ..parallel import planning
+from ..parallel import planning, tensor
 from ..parallel.auto import distribution as automatic
-from ..parallel.auto.replanning import Replanner
+from ..parallel.auto.replanning import STEPS, Replanner
 from ..parallel.distributions import Distribution
 from ..planner.problem import Problem
 from ..sharding import Plan
@@ -42,6 +42,8 @@ class ModelState:
         self._traced = False
         # The layer calls to recompute between, once a trace has found them.
         self._blocks: tuple[str, ...] | None = None
+        # What traces have told of tensor parallelism, and under which distribution.
+        self._splits: tuple[Distribution | None, tensor.Splits] = None, {}
         _states.add(self)
 
     def give(self, distribution: Distribution, whole: bool) -> None:
@@ -61,11 +63,13 @@ class ModelState:
         policy = self.policy(structure, distribution)
         whole = whole or policy is not distribution
         plan = planning.make_plan(structure, policy, self.engine, whole=whole, traced=self._traced)
+        if plan.options.finds_layouts and self._splits[0] is distribution:
+            plan = tensor.derived(plan, structure, self._splits[1])
         return plan.with_remat(self._blocks) if distribution.remat else plan
 
     def place(self, structure: Structure, distribution: Distribution, whole: bool) -> bool:
         """Plan and move, and return whether anything changed. A refused plan changes nothing."""
-        backends.current().owners(distribution.mesh)
+        distribution._check_devices()
         plan = self.make_plan(structure, distribution, whole)
         for_parts = self.policy(structure, distribution)._for_parts()
         hosts.agree_on(plan)
@@ -91,14 +95,22 @@ class ModelState:
         moved = not _same(cells, [entry.variable.cell for entry in structure.entries])
         return moved or (before.outputs, before.options) != (self.plan.outputs, self.plan.options)
 
-    def trace_step(self, given: Given, laid_out: Collection[str]) -> Problem:
+    def trace_step(self, given: Given, laid_out: Collection[str], parts: int = 1) -> Problem:
         with self.policy(self.structure, self.distribution).scope():
-            return tracing.trace_step(self.model, given, self.engine, laid_out)
+            return tracing.trace_step(self.model, given, self.engine, laid_out, parts)
 
     def find_blocks(self, given: Given) -> bool:
         """Find what to recompute, if that is asked for. Returns whether it was."""
         if is_due := self.distribution.remat and given[0].name == "train":
             self._blocks = automatic.blocks_of(self.trace_step(given, ()))
+        return is_due
+
+    def find_splits(self, given: Given) -> bool:
+        """Find the tensor-parallel layouts, if any wait for a trace. Returns whether they did."""
+        if is_due := self.plan.options.finds_layouts:
+            found = tensor.splits(self.plan, self.trace_step(given, ()), given[0].name in STEPS)
+            known = self._splits[1] if self._splits[0] is self.distribution else {}
+            self._splits = self.distribution, {**found, **known}
         return is_due
 
     def replan(self, given: Given) -> bool:
@@ -108,7 +120,8 @@ class ModelState:
             return False
         replanner = self._replanner_of(auto) or Replanner(auto)
         if is_due := replanner.is_due(self.structure, step, arrays):
-            problem = self.trace_step(given, replanner.laid_out(self.structure, self.engine))
+            laid_out = replanner.laid_out(self.structure, self.engine)
+            problem = self.trace_step(given, laid_out, tracing.parts_of(self.plan))
             replanner.start(walk(self.model), step, arrays, problem)
             self._replanner = replanner
         return is_due

@@ -37,7 +37,7 @@ def compiled(model: keras.Model, plan: Plan, given: Given, is_default: bool) -> 
         structure = walk(model)
         whole = planning.make_plan(structure, Planned(plan, is_default), plan.engine)
         with tracing.lent_cells(structure, [placed.layout for placed in whole.placements]):
-            step = compiler.compile_step(whole, structure, plan.engine, given, dry=True)
+            step = compiler.compile_step(whole, structure, given, dry=True)
     return plan.with_compiled(step.report)
 
 

@@ -14,13 +14,14 @@ import numpy as np
 from .. import _compat, backends, context
 from ..attention import Attentions, stand_ins
 from ..backends.aliases import Tensor
+from ..backends.cuts import Cut
 from ..backends.passes.graph import Graph
-from ..backends.protocols import Spec, Trace
+from ..backends.protocols import Input, Spec, Trace
 from ..context import Interceptor, Output
 from ..data import trees
 from ..parallel import planning
 from ..planner.problem import Problem, Weight
-from ..sharding import Layout, Mesh
+from ..sharding import Layout, Mesh, Plan
 from ..sharding.records import layer_of
 from ..variables import creation
 from ..variables.captures import Captures
@@ -32,12 +33,32 @@ from .updates import HeldUpdates
 _NOWHERE = Mesh({"batch": 1})
 
 
-def trace_step(model: keras.Model, given: Given, engine: str, laid_out: Collection[str]) -> Problem:
+def parts_of(plan: Plan, rows: int | None = None) -> int:
+    """How many micro-batches hold their activations in turn. `rows` are split as `plan` says."""
+    parts = plan.options.micro_batches
+    if not plan.options.exact_micro_batches:
+        return parts
+    if plan.engine != "xla":
+        return 1
+    if rows is None:
+        return parts
+    cut = Cut.of(rows, Layout((plan.batch_axes,), plan.mesh).parts[0], parts)
+    return -(-cut.pieces // cut.step) if cut else 1
+
+
+def trace_step(
+    model: keras.Model, given: Given, engine: str, laid_out: Collection[str], parts: int = 1
+) -> Problem:
     """The problem of planning a step, with nothing fixed yet.
 
-    The layers `laid_out` are marked even if they only pass on another's output.
+    The layers `laid_out` are marked even if they only pass on another's output. The trace is
+    of one of `parts` micro-batches.
     """
     task, skeleton, arrays = given
+    if parts > 1 and (rows := batch_of(arrays, _NOWHERE, ()).rows):
+        arrays = [
+            _first_rows(x, -(-rows // parts)) if x.shape[:1] == (rows,) else x for x in arrays
+        ]
     batch, structure = batch_of(arrays, _NOWHERE, ()), walk(model)
     marker, held = _Marker(laid_out), HeldUpdates(model)
     # The weights of each optimizer, by its id, and those whose gradients end the step's outputs.
@@ -67,7 +88,7 @@ def trace_step(model: keras.Model, given: Given, engine: str, laid_out: Collecti
         stand_ins.count(graph)
         slots, others = _optimizer_bytes(structure, updated, twins)
     if len(walk(model).entries) > len(structure.entries):  # the trace built something
-        return trace_step(model, given, engine, laid_out)
+        return trace_step(model, given, engine, laid_out, parts)
 
     gradients = collections.defaultdict(list)
     for weight, number in zip(reversed(trained), reversed(graph.outputs), strict=False):
@@ -84,7 +105,14 @@ def trace_step(model: keras.Model, given: Given, engine: str, laid_out: Collecti
         for entry, cell in zip(structure.entries, cells, strict=True)
         if entry.role == "weight"
     ]
-    return Problem(graph, batch.rows, weights, marker.paths, others, engine, {})
+    return Problem(graph, batch.rows, weights, marker.paths, others, engine, {}, parts=parts)
+
+
+def _first_rows(array: Input, count: int) -> np.ndarray:
+    """Only text, which the host processes, needs its values."""
+    if isinstance(array, np.ndarray):
+        return array[:count]
+    return np.broadcast_to(np.zeros((), array.dtype), (count, *array.shape[1:]))
 
 
 class _Marker(Interceptor):

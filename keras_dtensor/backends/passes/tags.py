@@ -9,6 +9,10 @@ from ...sharding.sites import Devices
 
 # Stands for the mesh of the model's distribution.
 HOME: Devices = ()
+# On an array of the batch, for micro-batches to cut.
+ROWS = "kd_batch_rows"
+# On per-device code whose rows are independent, though it may ask what any of them needs.
+ROWS_APART = "kd_rows_apart"
 
 _TAG = re.compile(r"kd_site(\d+)")
 _LAYER = re.compile(r"kd_layer(\d+)/?")

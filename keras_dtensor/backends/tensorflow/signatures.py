@@ -69,7 +69,7 @@ def _reduction(op: tf.Operation) -> Signature | None:
 
 
 @_SIGNATURES.add("MatMul BatchMatMulV2")
-def _matmul(op: tf.Operation) -> Signature:
+def matmul(op: tf.Operation) -> Signature:
     flags = ("transpose_a", "transpose_b") if op.type == "MatMul" else ("adj_x", "adj_y")
     inputs, outputs = _broadcast(op, 2)
     pairs = [

@@ -27,7 +27,7 @@ _NAMED = {
         Sqrt Tanh Elu Selu""",
     Kind.REDUCE: """All Any Max Mean Min Sum ArgMax Cumsum BiasAddGrad Softmax LogSoftmax MaxPool
         AvgPool MaxPoolGrad SoftmaxCrossEntropyWithLogits SparseSoftmaxCrossEntropyWithLogits""",
-    Kind.PRODUCT: "MatMul BatchMatMulV2 Einsum",
+    Kind.PRODUCT: "MatMul BatchMatMulV2 BatchMatMulV3 Einsum",
     Kind.LOOKUP: "GatherV2 UnsortedSegmentSum",
 }
 _KINDS = {name: kind for kind, names in _NAMED.items() for name in names.split()}
@@ -114,6 +114,8 @@ def _labels(op: tf.Operation, before: list[Shape], after: list[Shape], engine: s
         return neutral.elementwise([], after)
     if name == "Einsum":
         return _einsum(op.get_attr("equation").decode(), before, after[0])
+    if name == "BatchMatMulV3" and engine == "xla":  # of quantised weights
+        return signatures.matmul(op)
     if name in _REARRANGING or (name in _POOLS and engine == "xla"):
         data = [
             shape if x.op.type != "Const" else ()

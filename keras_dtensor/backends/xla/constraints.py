@@ -98,13 +98,20 @@ def _scatter_by_columns(scatter: Any, batch: Batch) -> bool:
     if len(scatter.operands) != 3:
         return False
     table, indices, rows = (_compat.operand_shape(scatter, n) for n in range(3))
-    axis, listed = dict(batch.tables).get(table), _compat.scattered_dimensions(scatter)[1][1]
-    if axis is None or listed != list(range(len(rows) - 1)) or rows[-1:] != table[1:]:
+    axes, listed = dict(batch.tables).get(table), _compat.scattered_dimensions(scatter)[1][1]
+    if axes is None or listed != list(range(len(rows) - 1)) or rows[-1:] != table[1:]:
         return False
-    by_columns = _shardy(batch.mesh, (None, axis))
+    # Each copy of the table takes its own examples.
+    others = tuple(name for name in batch.axes if name not in names_in(axes[1]))
+    is_even = bool(listed) and rows[0] % Layout((others,), batch.mesh).parts[0] == 0
+    ids, gradients = (
+        [others if is_even and d == 0 else None for d in range(len(shape))]
+        for shape in (indices, rows)
+    )
+    by_columns = _shardy(batch.mesh, axes)
     _compat.constrain_operand(scatter, 0, by_columns)
-    _compat.constrain_operand(scatter, 1, _shardy(batch.mesh, (None,) * len(indices)))
-    _compat.constrain_operand(scatter, 2, _shardy(batch.mesh, (*[None] * len(listed), axis)))
+    _compat.constrain_operand(scatter, 1, _shardy(batch.mesh, tuple(ids)))
+    _compat.constrain_operand(scatter, 2, _shardy(batch.mesh, (*gradients[:-1], axes[1])))
     _compat.constrain_result(scatter, by_columns)
     return True
 

@@ -22,7 +22,7 @@ from ..aliases import Tree
 from ..execution import Executable, Feeder, Ports
 from ..protocols import Batch, Input, Listing, PureStep, Spec
 from ..storage.cell import Cell
-from . import _compat, arrays, constraints, debugging, hlo, hosts, rows
+from . import _compat, arrays, constraints, debugging, hlo, hosts, micro_batches, rows
 from .arrays import pad, sharding
 from .settings import options
 from .stores import XlaStore
@@ -102,7 +102,7 @@ class XlaProgram(Executable):
         else:
             results = [to and sharding(to.mesh, to.axes) for _, _, to in ports.outputs]
         batch = dataclasses.replace(executor.batch, mesh=ports.mesh)
-        self._function = _on_stored(step, ports, self._changed, self._kept)
+        self._function = _on_stored(step, ports, self._changed, self._kept, batch)
         with self._precision(), debugging.unchecked():
             lowered = jax.jit(
                 self._function,
@@ -111,6 +111,8 @@ class XlaProgram(Executable):
                 # An unused input may be all that names a stage's devices.
                 keep_unused=not self._is_whole,
             ).lower(changed, kept, *inputs)
+            if batch.cut and micro_batches.apply(lowered, batch.cut) > 1:
+                self.replicated.add("the forward pass (micro-batches run it twice, as rows meet)")
             constraints.apply(lowered, batch, [*changed, *kept] if self._is_whole else inputs)
             self._fingerprint = _digest(lowered) if cluster.job and self._is_whole else ""
             self.compiled = lowered.compile(options(batch if self._is_whole else None))
@@ -154,16 +156,19 @@ class XlaProgram(Executable):
 
 
 def _on_stored(
-    step: PureStep, ports: Ports, changed: Sequence[Cell], kept: Sequence[Cell]
+    step: PureStep, ports: Ports, changed: Sequence[Cell], kept: Sequence[Cell], batch: Batch
 ) -> Callable[..., Tree]:
     """`step` as a function of padded arrays: those of `changed`, those of `kept`, and inputs."""
 
     def padded_step(old: list[jax.Array], read: list[jax.Array], *inputs: jax.Array) -> Tree:
         held = dict(zip([*changed, *kept], [*old, *read], strict=True))
-        new, outputs = step.apply(
-            [_trim(held[cell], cell.shape, cell.layout) for cell in step.cells],
-            [_trim(x, p.spec.shape, p.layout) for x, p in zip(inputs, ports.inputs, strict=True)],
-        )
+        given = [
+            _trim(x, p.spec.shape, p.layout) for x, p in zip(inputs, ports.inputs, strict=True)
+        ]
+        if batch.cut:
+            given = [micro_batches.marked(x) if x.shape[:1] == (batch.rows,) else x for x in given]
+        state = [_trim(held[cell], cell.shape, cell.layout) for cell in step.cells]
+        new, outputs = step.apply(state, given)
         supply = iter(new)
         for cell in step.written:
             held[cell] = pad(jnp, next(supply), held[cell].shape)

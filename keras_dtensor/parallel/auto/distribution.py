@@ -44,6 +44,9 @@ class AutoParallel(FullySharded):
         profile: A `DeviceProfile`, or a name such as "h100". By default the devices' own.
         devices: How many devices to plan for, if there is no mesh. By default all.
         remat: Whether the backward pass recomputes what lies inside each of the model's blocks.
+        micro_batches: In how many parts a step works through its batch. It still updates once.
+        exact_micro_batches: With `False`, each part has its own statistics over rows, as in
+            gradient accumulation.
 
     Example:
 
@@ -68,6 +71,8 @@ class AutoParallel(FullySharded):
         profile: DeviceProfile | str | None = None,
         devices: int | None = None,
         remat: bool = False,
+        micro_batches: int = 1,
+        exact_micro_batches: bool = True,
     ) -> None:
         if objective not in OBJECTIVES:
             raise ValueError(f'objective is "time" or "traffic"; got {objective!r}.')
@@ -75,7 +80,12 @@ class AutoParallel(FullySharded):
             raise ValueError(f"devices is how many to plan for, such as 256; got {devices!r}.")
         rules = None if layout_map is None else ModelParallel(layout_map)
         given = mesh or (rules and rules.mesh)
-        super().__init__(given or Mesh({"batch": devices or -1}), remat=remat)
+        super().__init__(
+            given or Mesh({"batch": devices or -1}),
+            remat=remat,
+            micro_batches=micro_batches,
+            exact_micro_batches=exact_micro_batches,
+        )
         if rules and rules.mesh != self.mesh:
             raise LayoutError(
                 f"the layout_map is on {rules.mesh}, but mesh= is {self.mesh}. Leave mesh= out."
@@ -277,8 +287,7 @@ class Chooser:
         ways = [
             "raise memory_limit, if the devices have more",
             f"use more than {mesh.size} devices",
-            f"use a batch of fewer than {self._problem.rows} rows, with the optimizer's "
-            "gradient_accumulation_steps",
+            f"take fewer than {self._problem.rows} rows at a time, with micro_batches",
             'compute in "mixed_bfloat16"',
             "keep less optimizer state, with LoRA, frozen layers, Lion or Adafactor",
         ]

@@ -1,0 +1,196 @@
+"""Follows the parts of a batch through single ops, loops and branches."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ....sharding.layout import Shape
+from ...passes import tags
+from . import rules
+from .reading import BRANCHES, MANUAL, WHILE, Block, Op, Value
+from .rules import ADD
+
+
+class Rows(NamedTuple):
+    """Along `dimension`, the pieces of a `Cut` take turns, each with a run of `run` entries."""
+
+    dimension: int
+    run: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Partial:
+    """Each part has a value of the whole shape, and `combiner` joins these."""
+
+    combiner: str | None
+
+
+SUM = Partial(ADD)
+# What only tells a kernel which work it may skip. Each part has its own, and none is joined.
+HINT = Partial(None)
+# What a part holds of a value. None is all of it, from which any other form can be made.
+Form = Rows | Partial | None
+
+
+class Split(NamedTuple):
+    """The forms in which an op takes and gives values for one part."""
+
+    inputs: tuple[Form, ...]
+    outputs: tuple[Form, ...]
+    flows: tuple[Flow, ...] = ()
+
+    @classmethod
+    def whole(cls, op: Op) -> Split:
+        return cls((None,) * len(op.inputs), (None,) * len(op.outputs))
+
+
+@dataclasses.dataclass(eq=False)
+class Flow:
+    """The values of a block that differ between parts, and the ops that make them."""
+
+    forms: dict[Value, Form] = dataclasses.field(default_factory=dict)
+    splits: dict[Op, Split] = dataclasses.field(default_factory=dict)
+
+    def of(self, values: Sequence[Value]) -> list[Form]:
+        return list(map(self.forms.get, values))
+
+    def add(self, op: Op, split: Split) -> None:
+        self.splits[op] = split
+        self.forms.update(zip(op.outputs, split.outputs, strict=True))
+
+
+class _Meeting(Exception):
+    """An op needs more than one part."""
+
+
+class Follower:
+    """For a cut into `pieces`. With `hints`, a yes or no about all rows only skips work."""
+
+    def __init__(self, pieces: int, hints: bool = False) -> None:
+        self._pieces, self._hints = pieces, hints
+
+    def forward(self, op: Op, given: Sequence[Form]) -> Split | None:
+        """How an op works on inputs of these forms, if it can."""
+        try:
+            return self._split(op, given)
+        except _Meeting:
+            return None
+
+    def backward(self, wanted: Value, form: Rows) -> Split | None:
+        """How to make only a part of a value that could be made whole, such as a dropout mask."""
+        op = wanted.maker
+        assert op is not None
+        if op.name == WHILE:  # on CPUs, the rounds of JAX's random bits
+            found = self.forward(op, [form if x.shape == wanted.shape else None for x in op.inputs])
+        elif op.name == "constant" and not op["value"].is_splat:
+            found = None
+        else:
+            try:
+                found = self._along(op, len(op.inputs) + op.outputs.index(wanted), form)
+            except _Meeting:
+                found = None
+        return found if found and found.outputs[op.outputs.index(wanted)] == form else None
+
+    def _split(self, op: Op, given: Sequence[Form]) -> Split:
+        if op.has_effect:
+            raise _Meeting
+        if op.blocks:
+            return self._nested(op, list(given))
+        first = next(((n, x) for n, x in enumerate(given) if isinstance(x, Rows)), None)
+        summed = [n for n, form in enumerate(given) if form == SUM]
+        if first is not None:
+            found = self._along(op, *first)
+        elif summed and (linear := rules.linear_inputs(op, summed)):
+            found = Split(tuple(SUM if n in linear else None for n in range(len(given))), (SUM,))
+        else:
+            found = Split((None,) * len(given), (HINT,) * len(op.outputs))
+        pairs = list(zip(given, found.inputs, strict=True))
+        if any(form not in (None, needed or HINT) for form, needed in pairs):
+            raise _Meeting
+        return found._replace(inputs=tuple(needed or form for form, needed in pairs))
+
+    def _along(self, op: Op, position: int, form: Rows) -> Split:
+        """Given the form of one of the inputs and outputs."""
+        values, period = [*op.inputs, *op.outputs], form.run * self._pieces
+        if op.name == "reshape":
+            forms = [self._reshaped(form, values[position].shape, x.shape) for x in values]
+            return Split((forms[0],), (forms[1],))
+        if (signature := rules.signature(op)) is None:
+            raise _Meeting
+        reads, writes = signature
+        labels = [*reads, *[()] * (len(op.inputs) - len(reads)), *writes]
+        label = (labels[position] or [None] * (form.dimension + 1))[form.dimension]
+        starts = op.numbers("start_indices") if op.name == "slice" else None
+        if label is None or (starts and starts[form.dimension] % period):
+            raise _Meeting
+        found: list[Form] = []
+        for value, own in zip(values, labels, strict=True):
+            dimension = list(own).index(label) if label in list(own) else None
+            if dimension is not None and value.shape[dimension] % period:
+                raise _Meeting
+            found.append(None if dimension is None else Rows(dimension, form.run))
+        inputs, outputs = found[: len(op.inputs)], found[len(op.inputs) :]
+        if None in outputs:
+            if (combiner := rules.combiner(op)) is None:
+                raise _Meeting
+            joined = HINT if self._hints and combiner in ("and", "or") else Partial(combiner)
+            outputs = [own or joined for own in outputs]
+            inputs[0] = inputs[0] or (SUM if op.name == "scatter" else None)
+        return Split(tuple(inputs), tuple(outputs))
+
+    def _reshaped(self, form: Rows, before: Shape, after: Shape) -> Rows:
+        run = form.run * math.prod(before[form.dimension + 1 :])
+        for dimension in reversed(range(len(after))):
+            if after[dimension] % (run * self._pieces) == 0:
+                return Rows(dimension, run)
+            if not after[dimension] or run % after[dimension]:
+                break
+            run //= after[dimension]
+        raise _Meeting
+
+    def _flow(self, block: Block, given: Sequence[Form]) -> Flow:
+        flow = Flow(dict(zip(block.arguments, given, strict=True)))
+        for argument, form in flow.forms.items():  # a device's shard must hold every piece
+            if isinstance(form, Rows) and argument.shape[form.dimension] % (
+                form.run * self._pieces
+            ):
+                raise _Meeting
+        for op in block.ops:
+            if any(forms := flow.of(op.inputs)):
+                flow.add(op, self._split(op, forms))
+        return flow
+
+    def _nested(self, op: Op, given: list[Form]) -> Split:
+        if op.name == MANUAL:
+            follower = Follower(self._pieces, tags.ROWS_APART in str(op.location))
+            flow = follower._flow(op.blocks[0], given)
+            return Split(tuple(given), tuple(flow.of(op.blocks[0].results)), (flow,))
+        if op.name in BRANCHES:
+            flows = [self._flow(block, given[1:]) for block in op.blocks]
+            results = (flow.of(block.results) for flow, block in zip(flows, op.blocks, strict=True))
+            outputs = [_joined(forms, given[0]) for forms in zip(*results, strict=True)]
+            return Split(tuple(given), tuple(outputs), tuple(flows))
+        (test, body), count = op.blocks, len(op.outputs)
+        while True:
+            flows = [self._flow(block, given) for block in op.blocks]
+            (goes_on,) = flows[0].of(test.results)
+            pairs = zip(given, flows[1].of(body.results), strict=False)
+            if (carried := [_joined(pair, None) for pair in pairs]) == given[:count]:
+                break
+            given[:count] = carried
+        # If the parts take different numbers of turns, then even a counter differs between them.
+        outputs = [_joined([form], goes_on) for form in carried]
+        return Split(tuple(given), tuple(outputs), tuple(flows))
+
+
+def _joined(forms: Sequence[Form], condition: Form) -> Form:
+    """The one form that a value has on several ways, of which `condition` chooses."""
+    found = set(forms) - {None}
+    if len(found) > 1 or condition not in (None, HINT):
+        raise _Meeting
+    if None in forms and any(isinstance(x, Partial) and x not in (SUM, HINT) for x in found):
+        raise _Meeting
+    return found.pop() if found else condition

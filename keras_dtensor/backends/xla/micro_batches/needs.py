@@ -1,0 +1,56 @@
+"""Finds the ops that give one part's values, and in which forms each must run."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Iterable, Iterator
+
+from .flows import Flow, Follower, Form, Rows, Split
+from .reading import Block, Op, Value
+
+Need = tuple[Value, Form]
+
+
+class Needs:
+    """What it takes to make `wanted`. Whole values that `is_at_hand` accepts are not made again."""
+
+    def __init__(
+        self,
+        flow: Flow,
+        follower: Follower,
+        wanted: Iterable[Need],
+        is_at_hand: Callable[[Value], bool] = lambda _: False,
+        effects: Iterable[Op] = (),
+    ) -> None:
+        self.splits: dict[Op, dict[Split, None]] = collections.defaultdict(dict)
+        # The whole values that are taken from outside.
+        self.taken: list[Value] = []
+        waiting, seen = list(wanted), set()
+        for op in effects:
+            self.splits[op][Split.whole(op)] = None
+            waiting += [(x, None) for x in op.inputs]
+        while waiting:
+            value, form = need = waiting.pop()
+            if need in seen:
+                continue
+            seen.add(need)
+            maker, split = value.maker, None
+            if form is None and is_at_hand(value):
+                self.taken.append(value)
+                continue
+            if (op := maker) is None:
+                continue
+            if form is None:
+                split = flow.splits.get(op) or Split.whole(op)
+            elif flow.forms.get(value) == form:
+                split = flow.splits.get(op)
+            elif isinstance(form, Rows) and not any(flow.of(op.inputs)):
+                split = follower.backward(value, form)
+            if split is None:
+                waiting.append((value, None))
+            else:
+                self.splits[op][split] = None
+                waiting += zip(op.inputs, split.inputs, strict=True)
+
+    def in_order(self, block: Block) -> Iterator[tuple[Op, Split]]:
+        return ((op, split) for op in block.ops for split in self.splits.get(op, ()))

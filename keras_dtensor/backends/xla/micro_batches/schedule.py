@@ -1,0 +1,186 @@
+"""Decides which passes through the batch a step needs, and what each of them adds up."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+from typing import NamedTuple
+
+from ...cuts import Cut, RowsMeet
+from ...passes import tags
+from . import rules
+from .flows import HINT, SUM, Flow, Follower, Rows, Split
+from .needs import Needs
+from .reading import BARRIER, Block, Op, Value
+
+# A loss that compares all rows with each other takes two. Each BatchNormalization takes two more.
+MAX_COSTLY_PASSES = 2
+
+
+class _Time(NamedTuple):
+    """So many passes must be over, the first of them because of the op with number `cause`."""
+
+    passes: int = 0
+    cause: int = -1
+
+
+class Pass(NamedTuple):
+    """`results` are added up, or put together, from the parts."""
+
+    results: list[Value]
+    needs: Needs
+
+
+def _behind_views(value: Value) -> Value:
+    while (op := value.maker) and len(op.inputs) == 1 and rules.linear_inputs(op, [0]):
+        if op.inputs[0].size != value.size:
+            break
+        value = op.inputs[0]
+    return value
+
+
+class Schedule:
+    """`stages[n]` are the ops that run on whole values before `passes[n]`, or after the last."""
+
+    def __init__(self, block: Block, cut: Cut) -> None:
+        self.block, self.cut, self.flow = Block(block.arguments, [], block.results), cut, Flow()
+        self.follower = Follower(cut.pieces)
+        # When a value can be had whole, and when a part of it can.
+        self._whole: dict[Value, _Time] = collections.defaultdict(_Time)
+        self._part: dict[Value, _Time] = {}
+        # What only a pass gives whole. What comes of the batch without any product needs none.
+        self._from_parts: set[Value] = set()
+        self._from_batch: set[Value] = set()
+        # What some op needs whole, so that its parts are put together.
+        self._joined: set[Value] = set()
+        for op in block.ops:
+            self._follow(op)
+        self._defer_sums()
+        self.passes, self.stages = self._arrange()
+        self.costly_passes = sum(any(op.has_product for op in p.needs.splits) for p in self.passes)
+        if self.costly_passes > MAX_COSTLY_PASSES:
+            raise self._refusal(max(self._part[x] for x in self.passes[-1].results))
+
+    def _follow(self, op: Op) -> None:
+        number = len(self.block.ops)
+        self.block.ops.append(op)
+        is_source = op.name == BARRIER and len(op.native.operands) == 1
+        if is_source and not self._from_batch & {*op.inputs} and tags.ROWS in str(op.location):
+            self.flow.forms[op.outputs[0]], self._part[op.outputs[0]] = (
+                Rows(0, self.cut.run),
+                _Time(),
+            )
+            self._from_batch.update(op.outputs)
+            return
+        if not self._from_batch.isdisjoint(op.inputs):
+            self._from_batch.update(op.outputs)
+        given = [x if isinstance(x, Rows) or x == HINT else None for x in self.flow.of(op.inputs)]
+        whole = max((self._whole[x] for x in op.inputs), default=_Time())
+        self._whole.update(dict.fromkeys(op.outputs, whole))
+        if not (varying := [x for x, form in zip(op.inputs, given, strict=True) if form]):
+            return
+        heavy = self._from_parts.intersection(varying)
+        if (split := self.follower.forward(op, given)) is None:
+            self._joined.update(map(_behind_views, heavy))
+            return
+        # A sum of what is whole anyway needs no pass, and what comes of it need not wait for one.
+        is_whole = self._joined.issuperset(map(_behind_views, heavy))
+        if is_whole and not all(isinstance(form, Rows) for form in split.outputs):
+            return
+        is_light = not (heavy or op.has_product or op.name == "gather")
+        pairs = zip(op.inputs, given, strict=True)
+        time = max(self._part[x] if form else self._whole[x] for x, form in pairs)
+        if None in split.outputs:
+            self._set_apart(op, split)
+        self.flow.add(op, split)
+        self._part.update(dict.fromkeys(op.outputs, time))
+        if not is_light:
+            after = _Time(time.passes + 1, time.cause if time.passes else number)
+            self._whole.update(dict.fromkeys(op.outputs, after))
+            self._from_parts.update(op.outputs)
+
+    def _set_apart(self, op: Op, split: Split) -> None:
+        """Have a copy of a loop give the results that no row touches, such as its counter.
+
+        The copy gets zeros for the rows, and the compiler drops all that it does with those.
+        """
+        inputs = [
+            Value(x.type, x.shape, is_idle=True) if form else x
+            for x, form in zip(op.inputs, split.inputs, strict=True)
+        ]
+        copy = dataclasses.replace(op, inputs=inputs, outputs=[], has_product=False)
+        for position, (value, form) in enumerate(zip(op.outputs, split.outputs, strict=True)):
+            copy.outputs.append(Value(value.type, value.shape) if form else value)
+            op.outputs[position] = value if form else Value(value.type, value.shape, op)
+            copy.outputs[-1].maker = copy
+        self._from_batch.difference_update(copy.outputs)
+        self._follow(copy)
+
+    def _defer_sums(self) -> None:
+        """Take each sum through the linear ops after it, as long as it gets no larger.
+
+        A gradient is then added up in float32 and in its layout, and LoRA's for the adapters alone.
+        """
+        times = {x: self._part[x] for x, form in self.flow.forms.items() if form == SUM}
+        linear: dict[Op, list[Value]] = {}
+        users = collections.defaultdict(list)
+        for op in self.block.ops:
+            for value in op.inputs:
+                users[value].append(op)
+            summed = [n for n, x in enumerate(op.inputs) if x in times]
+            if (
+                not summed
+                or op in self.flow.splits
+                or list(rules.linear_inputs(op, summed)) != summed
+            ):
+                continue
+            sums, time = [op.inputs[n] for n in summed], times[op.inputs[summed[0]]]
+            is_there = (self._whole[x].passes <= time.passes for x in op.inputs if x not in sums)
+            if all(is_there) and all(times[x].passes == time.passes for x in sums):
+                linear[op], times[op.outputs[0]] = sums, time
+        sizes, deferred, results = {}, set(), set(self.block.results)
+        for value in reversed(times):
+            sizes[value] = value.size
+            if value not in results and all(op in linear for op in users[value]):
+                later = sum(sizes.get(op.outputs[0], op.outputs[0].size) for op in users[value])
+                if later <= value.size:
+                    sizes[value] = later
+                    deferred.add(value)
+        for op, sums in linear.items():
+            if all(x in deferred and self.flow.forms.get(x) == SUM for x in sums):
+                self.flow.add(
+                    op, Split(tuple(SUM if x in sums else None for x in op.inputs), (SUM,))
+                )
+                self._part[op.outputs[0]] = times[op.outputs[0]]
+                self._from_parts.update(op.outputs)
+
+    def _arrange(self) -> tuple[list[Pass], list[list[Op]]]:
+        results: dict[int, list[Value]] = collections.defaultdict(list)
+        outside = {op for op in self.block.ops if op.has_effect}
+        waiting, seen = [*self.block.results, *(x for op in outside for x in op.inputs)], set()
+        count = max((self._whole[x].passes for x in waiting), default=0)
+        passes = []
+        for number in reversed(range(-1, count)):
+            while waiting:
+                if (value := waiting.pop()) in seen or value.maker is None:
+                    continue
+                seen.add(value)
+                if value not in self._from_parts:
+                    outside.add(value.maker)
+                    waiting += value.maker.inputs
+                elif self.flow.forms[value] == HINT:
+                    raise self._refusal(self._whole[value])
+                else:
+                    results[self._part[value].passes].append(value)
+            if number >= 0:
+                wanted = [(x, self.flow.forms[x]) for x in results[number]]
+                needs = Needs(self.flow, self.follower, wanted, self._from_batch.__contains__)
+                passes.append(Pass(results[number], needs))
+                waiting += needs.taken
+        stages: list[list[Op]] = [[] for _ in range(count + 1)]
+        for op in filter(outside.__contains__, self.block.ops):
+            stages[max((self._whole[x].passes for x in op.inputs), default=0)].append(op)
+        return passes[::-1], stages
+
+    def _refusal(self, time: _Time) -> RowsMeet:
+        return RowsMeet(tags.read_layer(str(self.block.ops[time.cause].location)))

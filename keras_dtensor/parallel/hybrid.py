@@ -1,0 +1,168 @@
+"""`HybridParallel`: one size for each kind of parallelism."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from numbers import Integral
+from typing import Any
+
+import keras
+
+from .. import backends
+from ..sharding import Axes, Layout, LayoutError, LayoutMap, Mesh, Plan, records
+from . import tensor as tensor_parallel
+from .distributions import Choice, Distribution, ModelParallel, Weight
+
+# Each role's mesh axis, outermost first.
+AXES = dict(
+    zip(records.ROLES, ("pipeline", "batch", "fsdp", "expert", "context", "model"), strict=True)
+)
+
+
+class HybridParallel(ModelParallel):
+    """Data, fully sharded and tensor parallelism together, with no layouts to write.
+
+    The first step's trace tells which heads, hidden units and vocabulary to split. Until then,
+    `scope()` shards fully. One size may be -1, for the rest of the devices.
+
+    Args:
+        data: Into how many copies of the state the batch is split, along the axis "batch".
+        fsdp: Into how many parts both the batch and the state are split, along the axis "fsdp".
+            Each layer's weights are gathered for its products.
+        tensor: Into how many parts each layer's work and weights are split, along the axis
+            "model". Keep it within one host.
+        context: Must be 1.
+        expert: Must be 1.
+        pipeline: Must be 1.
+        layout_map: A `LayoutMap` or a mapping of rules. Like annotations, these overrule.
+        devices: How many to use. By default all. A plan may be made for any number.
+        remat: Whether the backward pass recomputes what lies inside each of the model's blocks.
+        sequence_parallel: Whether "model" splits the sequence between tensor-parallel blocks.
+        reduce_dtype: "bfloat16" halves what the devices send to add up float32 gradients.
+        micro_batches: In how many parts a step works through its batch. It still updates once.
+        exact_micro_batches: With `False`, each part has its own statistics over rows, as in
+            gradient accumulation.
+
+    Example:
+
+    ```python
+    with kd.HybridParallel(fsdp=2, tensor=2, micro_batches=2).scope():
+        model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(16), keras.layers.Dense(4)])
+    model.compile("sgd", "mse")
+    model.fit(np.ones((16, 8)), np.ones((16, 4)))
+    print(kd.plan(model).summary())
+    ```
+    """
+
+    def __init__(
+        self,
+        data: int = -1,
+        fsdp: int = 1,
+        tensor: int = 1,
+        context: int = 1,
+        expert: int = 1,
+        pipeline: int = 1,
+        *,
+        layout_map: LayoutMap | Mapping[str, Any] | None = None,
+        devices: int | None = None,
+        remat: bool = False,
+        sequence_parallel: bool = False,
+        reduce_dtype: str | None = None,
+        micro_batches: int = 1,
+        exact_micro_batches: bool = True,
+    ) -> None:
+        if devices is not None and not _is_count(devices):
+            raise ValueError(f"devices is how many to use, such as 8; got {devices!r}.")
+        given = dict(zip(AXES, (pipeline, data, fsdp, expert, context, tensor), strict=True))
+        self._given, self._devices = _checked(given), devices
+        sizes = _resolved(self._given, devices or backends.current().device_count())
+        mesh = Mesh({AXES[role]: size for role, size in sizes.items()})
+        self.sequence_parallel, self.reduce_dtype = sequence_parallel, reduce_dtype
+        Distribution.__init__(
+            self,
+            mesh,
+            remat=remat,
+            micro_batches=micro_batches,
+            exact_micro_batches=exact_micro_batches,
+        )
+        self.batch_axes = tuple(AXES[role] for role in records.SPLIT_ROWS)
+        if not isinstance(layout_map, LayoutMap | keras.distribution.LayoutMap):
+            layout_map = LayoutMap(mesh, {} if layout_map is None else layout_map)
+        self.layout_map = layout_map
+        self._layouts = tensor_parallel.Layouts(mesh, records.ROLES)
+
+    def _check_devices(self) -> None:
+        there = backends.current().device_count()
+        if self.mesh.size != (count := self._devices or there) or count > there:
+            raise LayoutError(_misfit(self._given, self._devices, there))
+        super()._check_devices()
+
+    def _roles(self) -> tuple[str, ...]:
+        return records.ROLES
+
+    def _weight(self, weight: Weight) -> Choice | None:
+        return super()._weight(weight) or self._layouts.provisional(weight)
+
+    def _table(self, weight: Weight) -> Choice | None:
+        return super()._weight(weight)
+
+    def _adapter(self, weight: Weight) -> Choice | None:
+        return super()._adapter(weight) or self._layouts.provisional(weight)
+
+    def _compute(self, weight: Weight, layout: Layout, source: str) -> Axes | None:
+        return self._layouts.compute(weight, layout, source)
+
+    def _finish(self, plan: Plan, is_built: bool) -> Plan:
+        return tensor_parallel.with_waiting(plan)
+
+    def __repr__(self) -> str:
+        return _show(dict(zip(AXES, self.mesh.sizes, strict=True)))
+
+
+def _is_count(value: object) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) > 0
+
+
+def _checked(given: dict[str, Any]) -> dict[str, int]:
+    for role, size in given.items():
+        if not _is_count(size) and not (isinstance(size, Integral) and size == -1):
+            raise ValueError(
+                f"{role} is a positive whole number, or -1 for the rest; got {size!r}."
+            )
+        if role in records.UNSUPPORTED and size != 1:
+            raise ValueError(f"{role}={size} is not supported. Use data, fsdp and tensor.")
+    others = [role for role, size in given.items() if size == -1 and role != records.DATA]
+    if len(others) > 1:
+        raise ValueError(f"only one size may be -1; got it for {' and '.join(others)}.")
+    # Since -1 is the default of `data`, it gives way to another's.
+    return given | ({records.DATA: 1} if others and given[records.DATA] == -1 else {})
+
+
+def _resolved(given: dict[str, int], count: int) -> dict[str, int]:
+    rest = max(count // abs(math.prod(given.values())), 1)
+    return {role: rest if size == -1 else size for role, size in given.items()}
+
+
+def _misfit(given: dict[str, int], devices: int | None, there: int) -> str:
+    count = min(devices or there, there)
+    sizes = _resolved(given, devices or there)
+    size, tensor = math.prod(sizes.values()), math.gcd(sizes[records.TENSOR], count)
+    fsdp = math.gcd(sizes[records.FSDP], count // tensor)
+    fitting = dict.fromkeys(
+        _show({records.DATA: count // (tensor * n), records.FSDP: n, records.TENSOR: tensor})
+        for n in (fsdp, count // tensor)
+    )
+    actual = f"devices={devices}, and there are {there}" if devices else f"there are {there}"
+    otherwise = (
+        f"devices={size}" if size <= there else f"kd.initialize(virtual_cpus={size}) to try it here"
+    )
+    return (
+        f"{_show(sizes)} multiplies to {size} devices, but {actual}. "
+        f"Use {' or '.join(fitting)}, or {otherwise}."
+    )
+
+
+def _show(sizes: Mapping[str, int]) -> str:
+    shown = (f"{role}={size}" for role, size in sizes.items() if size > 1 or role == records.DATA)
+    return f"HybridParallel({', '.join(shown)})"

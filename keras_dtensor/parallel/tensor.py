@@ -1,0 +1,128 @@
+"""Weights' layouts under tensor parallelism with FSDP, before and after a trace has been seen."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+
+from ..planner.problem import Problem
+from ..sharding import Axes, Layout, Mesh, Plan
+from ..sharding.layout import Shape, names_in
+from ..sharding.records import FSDP, TENSOR
+from ..variables.structure import Structure
+from . import planning
+from .distributions import MIN_PADDED_SIZE, Choice, Planned, Weight
+
+SOURCE = "HybridParallel"
+# The tensor axes split such a weight only while it is stored, as FSDP does.
+WAITING, GATHERED = f"{SOURCE} (provisional)", f"{SOURCE} (work not split"
+
+# For a weight's key and shape, the dimension that the trace would split.
+Splits = Mapping[tuple[str, Shape], int | None]
+
+
+class Layouts:
+    def __init__(self, mesh: Mesh, roles: Sequence[str]) -> None:
+        self._mesh, pairs = mesh, list(zip(mesh.axis_names, roles, strict=True))
+        self.fsdp, self.tensor = (
+            tuple(name for name, role in pairs if role == wanted and mesh.shape[name] > 1)
+            for wanted in (FSDP, TENSOR)
+        )
+
+    def provisional(self, weight: Weight) -> Choice:
+        return self._stored(weight, None, WAITING if self.tensor else SOURCE)
+
+    def derived(self, weight: Weight, dimension: int | None) -> Choice:
+        if dimension is None:
+            return self._stored(weight, None, f"{GATHERED})" if len(weight.shape) > 1 else SOURCE)
+        size, parts = weight.shape[dimension], self._parts(self.tensor)
+        if size % parts and not (dimension == weight.vocabulary and size > parts):
+            return self._stored(weight, None, f"{GATHERED}: {parts} does not divide {size})")
+        return self._stored(weight, dimension, SOURCE)
+
+    def compute(self, weight: Weight, layout: Layout, source: str) -> Axes:
+        is_factor = weight.is_kernel or "/lora_kernel_" in weight.path
+        gone = [*self.fsdp] if is_factor else []
+        if source.startswith((WAITING, GATHERED)):
+            gone += self.tensor
+        axes = [[name for name in names_in(axis) if name not in gone] for axis in layout.axes]
+        is_looked_up = weight.is_table and source.startswith(SOURCE) and self.fsdp
+        if is_looked_up and set(self.tensor).isdisjoint(axes[1]):  # see `fsdp.Lookups`
+            axes = [[name for name in axes[0] if name not in self.fsdp], [*self.fsdp]]
+        return Layout(axes, self._mesh).axes
+
+    def _stored(self, weight: Weight, dimension: int | None, source: str) -> Choice:
+        shape = weight.shape
+        axes = [[*self.tensor] if d == dimension else [] for d in range(len(shape))]
+
+        def add(names: Sequence[str]) -> None:
+            """To the longest dimension that they divide, and a whole one if there is any."""
+            fits = [
+                d for d, size in enumerate(shape) if size % self._parts([*axes[d], *names]) == 0
+            ]
+            if not fits and math.prod(shape) >= MIN_PADDED_SIZE:
+                fits = [d for d, size in enumerate(shape) if not axes[d] and size > 1]
+            if fits:
+                axes[max(fits, key=lambda d: (not axes[d], weight.is_table and d, shape[d]))] += (
+                    names
+                )
+
+        if dimension is None or len(shape) > 1:
+            add(self.fsdp)
+        if dimension is None and len(shape) > 1:
+            add(self.tensor)
+        return Choice(Layout(axes, self._mesh).axes, source, may_pad=True)
+
+    def _parts(self, names: Sequence[str]) -> int:
+        return math.prod(self._mesh.shape[name] for name in names)
+
+
+def with_waiting(plan: Plan) -> Plan:
+    """`plan`, with the option that says whether any layout waits for a trace."""
+    waits = any(placed.source == WAITING for placed in plan.placements)
+    return dataclasses.replace(plan, options=dataclasses.replace(plan.options, finds_layouts=waits))
+
+
+def splits(plan: Plan, problem: Problem, is_final: bool) -> Splits:
+    """Unless `is_final`, a weight that this trace gives no split waits for the next."""
+    from ..planner import tensor  # SciPy is slow to import
+
+    names, weights = set(plan.axes_for(TENSOR)), [p for p in plan.placements if p.compute]
+    fixed = {
+        placed.key: dimension
+        for placed in weights
+        for dimension, axis in enumerate(placed.compute.axes if placed.compute else ())
+        if names & set(names_in(axis))
+    }
+    found, tensors = tensor.splits(problem, fixed), problem.graph.tensors
+    return {
+        (weight.key, tensors[weight.tensor].shape): found[weight.key]
+        for weight in problem.weights
+        if is_final or found[weight.key] is not None
+    }
+
+
+def derived(plan: Plan, structure: Structure, found: Splits) -> Plan:
+    """`plan`, with the layouts that were waiting for these splits."""
+    return planning.make_plan(structure, _Derived(plan, found), plan.engine)
+
+
+class _Derived(Planned):
+    def __init__(self, plan: Plan, found: Splits) -> None:
+        super().__init__(plan)
+        self._found, self._layouts = found, Layouts(plan.mesh, plan.roles)
+
+    def _weight(self, weight: Weight) -> Choice | None:
+        choice, key = super()._weight(weight), (weight.key or "", weight.shape)
+        if choice and choice.source == WAITING and key in self._found:
+            return self._layouts.derived(weight, self._found[key])
+        return choice
+
+    def _compute(self, weight: Weight, layout: Layout, source: str) -> Axes | None:
+        if source.startswith(SOURCE):
+            return self._layouts.compute(weight, layout, source)
+        return super()._compute(weight, layout, source)
+
+    def _finish(self, plan: Plan, is_built: bool) -> Plan:
+        return with_waiting(super()._finish(plan, is_built))
