@@ -26,19 +26,19 @@ class Needs:
         # The whole values that are taken from outside.
         self.taken: list[Value] = []
         waiting, seen = list(wanted), set()
-        for op in effects:
-            self.splits[op][Split.whole(op)] = None
-            waiting += [(x, None) for x in op.inputs]
+        for effect in effects:
+            self.splits[effect][Split.whole(effect)] = None
+            waiting += [(x, None) for x in effect.inputs]
         while waiting:
             value, form = need = waiting.pop()
             if need in seen:
                 continue
             seen.add(need)
-            maker, split = value.maker, None
+            op, split = value.maker, None
             if form is None and is_at_hand(value):
                 self.taken.append(value)
                 continue
-            if (op := maker) is None:
+            if op is None:
                 continue
             if form is None:
                 split = flow.splits.get(op) or Split.whole(op)

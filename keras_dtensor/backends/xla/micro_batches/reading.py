@@ -93,7 +93,8 @@ def inside(operation: Any) -> Iterator[Any]:
 
 
 def _block(functions: Any, native: Any, captured: Sequence[Any], location: Any) -> Block:
-    given, ops = [*native.arguments, *captured], []
+    given = [*native.arguments, *captured]
+    ops: list[Op] = []
     arguments = list(map(_value, given))
     results = _inline(
         functions, native, dict(zip(given, arguments, strict=True)), ops.append, location

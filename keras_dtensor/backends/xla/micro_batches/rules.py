@@ -7,14 +7,13 @@ depend on these: a dimension gets a label only where that is certain.
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from typing import Any
 
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
 from ...passes.ops import Rules
 from ..constraints import CONSTRAINT_TARGET
-from .reading import BARRIER, Op
+from .reading import BARRIER, Op, Value
 
 Labels = Sequence[Hashable | None]
 # Those of the inputs, and those of the outputs. Inputs that are left out must be whole.
@@ -195,7 +194,8 @@ def _dot(op: Op) -> Signature:
 @_RULES.add("convolution")
 def _convolution(op: Op) -> Signature:
     numbers = stablehlo.ConvDimensionNumbers(op["dimension_numbers"])
-    image, kernel, result = labels = [[None] * len(op.outputs[0].shape) for _ in range(3)]  # type: Any
+    labels: list[list[Hashable]] = [[None] * len(op.outputs[0].shape) for _ in range(3)]
+    image, kernel, result = labels
     if op["batch_group_count"].value == 1:
         image[numbers.input_batch_dimension] = result[numbers.output_batch_dimension] = "examples"
     if op["feature_group_count"].value == 1:  # which are the examples in a kernel's gradient
@@ -209,7 +209,7 @@ def _gather(op: Op) -> Signature:
     given = stablehlo.GatherDimensionNumbers(op["dimension_numbers"])
     paired = given.operand_batching_dims, given.start_indices_batching_dims
     settings = given.offset_dims, given.collapsed_slice_dims, given.start_index_map, paired
-    table, indices, rows = _indexed(*op.inputs, op.outputs[0], given.index_vector_dim, *settings)
+    table, indices, rows = _indexed([*op.inputs, *op.outputs], given.index_vector_dim, *settings)
     return [table, indices], [rows]
 
 
@@ -221,14 +221,12 @@ def _scatter(op: Op) -> Signature | None:
     paired = given.input_batching_dims, given.scatter_indices_batching_dims
     indexed = given.scattered_dims_to_operand_dims
     settings = given.update_window_dims, given.inserted_window_dims, indexed, paired
-    labels = _indexed(*op.inputs[:3], given.index_vector_dim, *settings)
+    labels = _indexed(op.inputs[:3], given.index_vector_dim, *settings)
     return labels, labels[:1]
 
 
 def _indexed(
-    table: Any,
-    indices: Any,
-    rows: Any,
+    values: Sequence[Value],
     vector: int,
     window: Sequence[int],
     dropped: Sequence[int],
@@ -236,6 +234,7 @@ def _indexed(
     paired: tuple[Sequence[int], Sequence[int]],
 ) -> list[Labels]:
     """Labels for a table, the indices into it, and the rows that are read or written."""
+    table, indices, rows = values
     picks = [None if d == vector else ("pick", d) for d in range(len(indices.shape))]
     of_table: dict[int, Hashable] = {d: picks[there] for d, there in zip(*paired, strict=True)}
     sliced = [d for d in range(len(table.shape)) if d not in dropped and d not in of_table]

@@ -21,7 +21,7 @@ from .schedule import Pass, Schedule
 def write(schedule: Schedule, arguments: Sequence[Native]) -> list[Native]:
     """The step's results, from ops that are made at the current insertion point."""
     block = schedule.block
-    given = {(x, None): native for x, native in zip(block.arguments, arguments, strict=True)}
+    given: dict[Need, Native] = {(x, None): native for x, native in zip(block.arguments, arguments, strict=True)}
     outside = _Writer(schedule, Part(schedule.cut.pieces, schedule.cut.pieces, None), given)
     for stage, following in itertools.zip_longest(schedule.stages, schedule.passes):
         outside.run((op, Split.whole(op)) for op in stage)
@@ -33,7 +33,7 @@ def write(schedule: Schedule, arguments: Sequence[Native]) -> list[Native]:
 
 def _write_pass(schedule: Schedule, one: Pass, outside: dict[Need, Native]) -> list[Native]:
     (pieces, _, step), forms = schedule.cut, schedule.flow.of(one.results)
-    taken = {(x, None): outside[x, None] for x in (*schedule.block.arguments, *one.needs.taken)}
+    taken: dict[Need, Native] = {(x, None): outside[x, None] for x in (*schedule.block.arguments, *one.needs.taken)}
 
     def add_part(part: Part, totals: Sequence[Native]) -> list[Native]:
         writer = _Writer(schedule, part, dict(taken))
