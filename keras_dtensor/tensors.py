@@ -373,14 +373,10 @@ def shards_of(value: ArrayLike) -> list[Shard]:
     shape = spec_of(value).shape
     if not is_dtensor(value):
         return [Shard(blocks.whole(shape), to_numpy(value).view)]
-    layout, parts = fetch_layout(value), iter(unpack(value))
+    layout, fetches = fetch_layout(value), [functools.partial(to_numpy, x) for x in unpack(value)]
     owners = backends.current().owners(layout.mesh)
-    return [
-        Shard(index, functools.partial(to_numpy, next(parts)), owner)
-        if owner == cluster.rank()
-        else Shard(index, transfer.elsewhere, owner)
-        for index, owner in zip(blocks.device_indices(shape, layout), owners, strict=True)
-    ]
+    here = [position for position, owner in enumerate(owners) if owner == cluster.rank()]
+    return transfer.owned(shape, layout, dict(zip(here, fetches, strict=True)), owners)
 
 
 def filled_like(like: ArrayLike, source: Source) -> Tensor:
