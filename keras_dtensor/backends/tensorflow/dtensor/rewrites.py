@@ -6,7 +6,6 @@ import string
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from ...aliases import Tensor
@@ -97,15 +96,13 @@ def _with_rank(x: tf.Tensor, rank: int) -> tf.Tensor:
     return x
 
 
-def _slice(x: tf.Tensor, axis: int, start: int, size: int) -> tf.Tensor:
-    shape, begin = x.shape.as_list(), [0] * x.shape.rank
-    begin[axis], shape[axis] = start, size
-    return tf.slice(x, begin, shape)
-
-
 def _pieces(x: tf.Tensor, axis: int, sizes: Sequence[int]) -> list[tf.Tensor]:
-    starts = np.cumsum([0, *sizes]).tolist()
-    return [_slice(x, axis, start, size) for start, size in zip(starts, sizes, strict=False)]
+    pieces, begin, shape = [], [0] * x.shape.rank, x.shape.as_list()
+    for size in sizes:
+        shape[axis] = size
+        pieces.append(tf.slice(x, begin, shape))
+        begin[axis] += size
+    return pieces
 
 
 @_REWRITES.add("Reshape BroadcastTo Fill")
@@ -115,12 +112,10 @@ def _shaped(op: tf.Operation, *inputs: Tensor) -> Tensor:
     sizes = tf.get_static_value(shape)
     if sizes is None:
         return None
-    sizes = sizes.ravel().tolist()
+    shape = tf.constant(sizes.ravel().tolist(), tf.int32)
     if op.type == "Fill":
-        return tf.fill(tf.constant(sizes, tf.int32), x)
-    return (tf.reshape if op.type == "Reshape" else tf.broadcast_to)(
-        x, tf.constant(sizes, tf.int32)
-    )
+        return tf.fill(shape, x)
+    return tf.reshape(x, shape) if op.type == "Reshape" else tf.broadcast_to(x, shape)
 
 
 @_REWRITES.add("Sum")

@@ -109,10 +109,6 @@ def _count(part: range | tuple[tf.Tensor, int]) -> int:
     return len(part) if isinstance(part, range) else part[1]
 
 
-def _is_plain(part: Any) -> bool:
-    return isinstance(part, range) and part.step == 1
-
-
 def _positions(part: Any, length: int) -> tf.Tensor:
     if isinstance(part, range):
         return tf.constant(list(part), tf.int32)
@@ -122,10 +118,12 @@ def _positions(part: Any, length: int) -> tf.Tensor:
 def _take(x: tf.Tensor, window: Window) -> tf.Tensor:
     if 0 in (counts := [_count(part) for part in window]):
         return tf.zeros(counts, x.dtype)
+    starts = [0] * len(window)
     for axis, part in enumerate(window):
-        if not _is_plain(part):
+        if isinstance(part, range) and part.step == 1:
+            starts[axis] = part.start
+        else:
             x = tf.gather(x, _positions(part, x.shape[axis]), axis=axis)
-    starts = [part.start if isinstance(part, range) and part.step == 1 else 0 for part in window]
     return x if x.shape == counts else tf.slice(x, starts, counts)
 
 
