@@ -112,9 +112,8 @@ def native_layout(layout: Layout) -> tuple[dtensor.Layout, list[int]]:
         dimensions = [mesh.axis_names.index(name) for group in groups for name in group]
         order = np.reshape(order, mesh.sizes).transpose(dimensions).ravel().tolist()
         sizes = {JOINER.join(g): int(np.prod([mesh.shape[name] for name in g])) for g in groups}
-        own = [local[position] for position in order if position in local]
-        native = hosts.mesh(sizes, [owners(mesh)[position] for position in order], own)
         local = {position: local[position] for position in order if position in local}
+        native = hosts.mesh(sizes, [owners(mesh)[position] for position in order], local.values())
         origins[native.to_string()] = mesh
     specs = [JOINER.join(names_in(axis)) or dtensor.UNSHARDED for axis in layout.axes]
     return dtensor.Layout(specs, native), list(local)

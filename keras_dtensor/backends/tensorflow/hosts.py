@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -35,7 +35,7 @@ def describe(job: cluster.Job) -> None:
         gpus.take(job.gpus)
 
 
-def mesh(sizes: Mapping[str, int], owners: Sequence[int], local: Sequence[Any]) -> dtensor.Mesh:
+def mesh(sizes: Mapping[str, int], owners: Sequence[int], local: Iterable[Any]) -> dtensor.Mesh:
     """`local` has this process's devices, in the mesh's order."""
     ids = np.arange(len(owners)).reshape(tuple(sizes.values()))
     here = [position for position, owner in enumerate(owners) if owner == cluster.rank()]

@@ -129,7 +129,8 @@ class VisibleStore:
     def snapshot(self, rounded: bool, frozen: bool) -> list[Shard]:
         # TensorFlow never overwrites the memory of a value that has been read.
         with tf.init_scope(), off_mesh():
-            components = self._components()
+            handles, dtype = self._idle_handles(), self.variable.dtype
+            components = [tf.raw_ops.ReadVariableOp(resource=h, dtype=dtype) for h in handles]
             if rounded and not frozen:
                 components = list(map(_rounded, components))
         local = dict(zip(native_layout(self.unfolded)[1], components, strict=True))
@@ -164,10 +165,6 @@ class VisibleStore:
         """Ops on one device's handle would overtake those that DTensor still has queued."""
         _compat.wait()
         return self._handles
-
-    def _components(self) -> list[tf.Tensor]:
-        dtype = self.variable.dtype
-        return [tf.raw_ops.ReadVariableOp(resource=h, dtype=dtype) for h in self._idle_handles()]
 
     def release(self) -> None:
         with tf.init_scope(), off_mesh():
