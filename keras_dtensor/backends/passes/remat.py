@@ -39,53 +39,96 @@ def run(
     starts all the forward gathers at once if the devices are many, and sums all the gradients last.
     """
     segments, backward = _segments(ops)
-    again: dict[Key, Tensor] = {}
-    last_use = {key: number for number, op in enumerate(ops) for key in op.inputs}
-    recent: list[Key] = []
-    behind: collections.deque[list[Key]] = collections.deque()
-    prefetch = _Prefetch(ops if limits_prefetch else (), values, apply)
-
-    def waiting(number: int) -> list[Key]:
-        """The backward results since the last call that are needed after this op."""
-        keys = [key for key in recent if last_use.get(key, 0) > number]
-        recent.clear()
-        return keys
-
-    def before_gather(number: int, name: str, tensors: list[Tensor]) -> Sequence[Tensor]:
-        # Whole sequences outweigh the weights' gradients that wait for them; kernels do not.
-        keys = waiting(number) if name == GATHER_SEQUENCE else []
-        if limits_prefetch and name == GATHER_KERNEL:
-            # Only the gradients from some kernels back, so that the others' sums overlap.
-            behind.append(waiting(number))
-            keys = behind.popleft() if len(behind) > PREFETCH else []
-            keys = [key for key in keys if last_use[key] > number]
-        results = barrier([*tensors, *(values[key] for key in keys)])
-        again.update(zip(keys, results[len(tensors) :], strict=True))
-        return results[: len(tensors)]
-
     gathers = _Gathers(values, apply)
+    prefetch = _Prefetch(ops if limits_prefetch else (), values, apply)
+    backward_pass = _BackwardPass(ops, values, apply, barrier, limits_prefetch)
     for number, (op, is_backward) in enumerate(zip(ops, backward, strict=True)):
-        given = [again[k] if is_backward and k in again else values[k] for k in op.inputs]
+        given = backward_pass.inputs(op) if is_backward else [values[key] for key in op.inputs]
         is_gathered = gathers.follows(op, is_backward)
         if is_backward and not is_gathered:
-            given = gathers.renewed(op, given, again, functools.partial(before_gather, number))
+            before = functools.partial(backward_pass.before_gather, number)
+            given = gathers.renewed(op, given, backward_pass.again, before)
         elif op.outputs and op.outputs[0] in prefetch.released:
             given = [prefetch.released.pop(op.outputs[0])]
         values.update(zip(op.outputs, apply(op.native, given), strict=True))
         if not is_backward and not is_gathered and op.outputs and gathers.is_read_by(op):
             prefetch.after(number, op.outputs[0], barrier)
         if in_turn and is_backward and op.pure and not is_gathered:
-            recent += op.outputs
+            backward_pass.gradients.add(op)
         if op.note and op.note.backward and (repeated := segments.pop(op.note.name, None)):
-            made = {key for inner in repeated for key in inner.outputs}
-            needs = (key for inner in repeated for key in inner.inputs if key not in made)
-            late = [key for old in behind for key in old if last_use[key] > number]
-            behind.clear()
-            keys = list(dict.fromkeys([op.outputs[0], *needs, *late, *waiting(number)]))
-            again.update(zip(keys, barrier([values[key] for key in keys]), strict=True))
-            for inner in repeated:
-                results = apply(inner.native, [again[key] for key in inner.inputs])
-                again.update(zip(inner.outputs, results, strict=True))
+            backward_pass.recompute(number, op.outputs[0], repeated)
+
+
+class _BackwardPass:
+    """What the backward pass reads in place of the first values: those from behind a barrier."""
+
+    def __init__(
+        self,
+        ops: Sequence[Op],
+        values: dict[Key, Tensor],
+        apply: Function,
+        barrier: Function,
+        limits_prefetch: bool,
+    ) -> None:
+        self._values, self._apply, self._barrier = values, apply, barrier
+        self.again: dict[Key, Tensor] = {}
+        self.gradients = _Gradients(ops, limits_prefetch)
+
+    def inputs(self, op: Op) -> list[Tensor]:
+        return [self.again[key] if key in self.again else self._values[key] for key in op.inputs]
+
+    def before_gather(self, number: int, name: str, tensors: list[Tensor]) -> Sequence[Tensor]:
+        keys = self.gradients.due_at_gather(number, name)
+        results = self._barrier([*tensors, *(self._values[key] for key in keys)])
+        self.again.update(zip(keys, results[len(tensors) :], strict=True))
+        return results[: len(tensors)]
+
+    def recompute(self, number: int, gradient: Key, segment: Sequence[Op]) -> None:
+        made = {key for op in segment for key in op.outputs}
+        needs = (key for op in segment for key in op.inputs if key not in made)
+        keys = list(dict.fromkeys([gradient, *needs, *self.gradients.all_due(number)]))
+        hidden = self._barrier([self._values[key] for key in keys])
+        self.again.update(zip(keys, hidden, strict=True))
+        for op in segment:
+            results = self._apply(op.native, [self.again[key] for key in op.inputs])
+            self.again.update(zip(op.outputs, results, strict=True))
+
+
+class _Gradients:
+    """Says which backward results must be complete at each barrier. Each is due once."""
+
+    def __init__(self, ops: Sequence[Op], limits_prefetch: bool) -> None:
+        self._limits_prefetch = limits_prefetch
+        self._last_use = {key: number for number, op in enumerate(ops) for key in op.inputs}
+        self._recent: list[Key] = []
+        # For each of the latest kernels' gathers, what was recent then.
+        self._behind: collections.deque[list[Key]] = collections.deque()
+
+    def add(self, op: Op) -> None:
+        self._recent += op.outputs
+
+    def due_at_gather(self, number: int, name: str) -> list[Key]:
+        # Whole sequences outweigh the weights' gradients that wait for them; kernels do not.
+        if name == GATHER_SEQUENCE:
+            return self._take_recent(number)
+        if not self._limits_prefetch:
+            return []
+        # Only the gradients from some kernels back, so that the others' sums overlap.
+        self._behind.append(self._take_recent(number))
+        return self._needed(number, self._behind.popleft()) if len(self._behind) > PREFETCH else []
+
+    def all_due(self, number: int) -> list[Key]:
+        late = [key for old in self._behind for key in old]
+        self._behind.clear()
+        return self._needed(number, late) + self._take_recent(number)
+
+    def _take_recent(self, number: int) -> list[Key]:
+        keys, self._recent = self._recent, []
+        return self._needed(number, keys)
+
+    def _needed(self, number: int, keys: Sequence[Key]) -> list[Key]:
+        """Those that are read after this op."""
+        return [key for key in keys if self._last_use.get(key, 0) > number]
 
 
 class _Prefetch:
