@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
 from numbers import Real
 from typing import Any, NoReturn
 
@@ -21,6 +21,7 @@ from ..sharding import EngineError
 from ..sharding.compiled import Attention
 from . import blockwise, fused, masks, parts, stand_ins
 from .blockwise import Scoring
+from .masks import Mask
 
 # With fewer queries or keys than this, all the scores at once are small, and faster.
 LONG = 512
@@ -68,13 +69,13 @@ class Attentions(context.Interceptor):
         if (mask := given["mask"]) is not None:
             is_array = isinstance(mask, np.ndarray)  # which a conversion would hide in the trace
             mask = kernels.current().value(mask if is_array else ops.convert_to_tensor(mask))
+        if (bias := given["bias"]) is not None:
+            bias = ops.convert_to_tensor(bias, dtype)
         scale, cap, flash = given["scale"], given["attn_logits_soft_cap"], given["flash_attention"]
         kind = backends.current().device_kind()
         if kind == "tpu":  # Keras's kernel there is causal when it has no mask, and can't be split
             flash = given["flash_attention"] = False
-        has_kernel = flash is not False and _compat.can_fuse_attention(
-            query, key, value, given["bias"]
-        )
+        has_kernel = flash is not False and _compat.can_fuse_attention(query, key, value, bias)
 
         def plain(why: str) -> Tensor:
             if cap is not None:
@@ -83,38 +84,51 @@ class Attentions(context.Interceptor):
             self._record("fused" if has_kernel else "plain", shown, why)
             return stock(**given)
 
-        if why := self._plain or _obstacle(
-            trace, operands, mask, given["bias"], flash and not has_kernel
-        ):
+        if why := self._plain or _obstacle(operands, mask, bias, flash and not has_kernel):
             return plain(why)
         (rows, queries, heads, width), keys = query.shape, key.shape[1]
         if min(queries, keys) < LONG and cap is None:
             return plain("the sequence is short")
+        if bias is not None and len(bias.shape) < 4:
+            bias = ops.reshape(bias, (1, 1, 1, 1, *bias.shape)[-4:])
         formula = masks.recognise(mask, given["is_causal"], (rows, heads, queries, keys))
         if formula.is_dense and has_kernel:
             return plain("the mask was not recognised")
         found = parts.of(formula, queries, keys)
-        is_fused = has_kernel and fused.takes(found, queries, keys)
-        shown = ("dense", "the mask was not recognised") if formula.is_dense else (str(found), "")
-        self._record("fused" if is_fused else "blockwise", *shown)
-        if self._planning:
-            return stand_ins.attend(trace, query, key, value, formula)
-        self._has_shortcuts = True
+        is_fused = has_kernel and fused.takes(found, queries, keys, bias is not None)
+        shown, why = str(found), ""
+        if formula.is_dense:
+            shown, why = "dense", "the mask was not recognised"
+        if bias is not None:
+            shown = "a bias" if shown == "none" else f"{shown}, a bias"
+        self._record("fused" if is_fused else "blockwise", shown, why)
+        self._has_shortcuts |= not self._planning
         if scale is not None and not isinstance(scale, Real):
             query, scale = query * ops.cast(scale, dtype), 1
         scoring = Scoring(1 / math.sqrt(width) if scale is None else float(scale), cap)
+        count = len(formula.tensors)
 
-        def on_device(query: Tensor, key: Tensor, value: Tensor, *tensors: Tensor) -> Tensor:
-            own = formula._replace(tensors=tensors)
-            loop: Callable[[], Tensor] = functools.partial(
-                blockwise.attend, query, key, value, own, scoring, self._trace_again
-            )
-            if is_fused:
-                return fused.attend(query, key, value, own, found, scoring.scale, loop)
-            return loop()
+        def apart(tensors: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor, Tensor, Mask]:
+            query, key, value, *rest = tensors
+            own = ops.cast(rest[count], dtype) if rest[count:] else None
+            return query, key, value, own, formula._replace(tensors=rest[:count])
 
-        places = [2, 2, 2, *[masks.HEADS] * len(formula.tensors)]
-        return kernels.current().per_device(on_device, places, query, key, value, *formula.tensors)
+        def on_device(*tensors: Tensor) -> Tensor:
+            own = apart(tensors)
+            loop = functools.partial(blockwise.attend, *own, scoring, self._trace_again)
+            return fused.attend(*own, found, scoring.scale, loop) if is_fused else loop()
+
+        def on_all(*tensors: Tensor) -> Tensor:
+            if self._planning:
+                return stand_ins.attend(trace, *apart(tensors))
+            places = [2, 2, 2, *[masks.HEADS] * len(tensors[3:])]
+            return kernels.current().per_device(on_device, places, *tensors)
+
+        tensors = [query, key, value, *formula.tensors]
+        if bias is not None:  # the devices add up a shared one's gradients in the wider dtype
+            wide = keras.backend.result_type(dtype, "float32")
+            tensors.append(ops.cast(bias, wide) if bias.shape[0] < rows else bias)
+        return _with_the_other_devices(on_all, tensors)
 
     def _record(self, kernel: str, mask: str, why: str) -> None:
         layer = context.caller()[0]
@@ -127,23 +141,39 @@ class Attentions(context.Interceptor):
         raise context.Retrace
 
 
+def _with_the_other_devices(function: Function, tensors: Sequence[Tensor]) -> Tensor:
+    """In vectorised per-device code, the devices' rows become one batch for the length of a call.
+
+    TensorFlow can't vectorise the loops, and JAX would make each step of them copy its arrays.
+    """
+    if not kernels.vectorized.outer:
+        return function(*tensors)
+
+    def on_stacks(*stacks: Tensor) -> Tensor:
+        joined = (ops.reshape(x, (x.shape[0] * x.shape[1], *x.shape[2:])) for x in stacks)
+        return ops.reshape(function(*joined), stacks[0].shape)
+
+    return kernels.current().on_stacks(on_stacks, *tensors)
+
+
 def _obstacle(
-    trace: Trace, operands: list[Tensor], mask: kernels.Value | None, bias: Tensor, refused: bool
+    operands: list[Tensor], mask: kernels.Value | None, bias: Tensor, refused: bool
 ) -> str:
     """Why a call is left to Keras. That includes all that Keras refuses, for its own errors."""
     query, key, value = shapes = [tuple(x.shape) for x in operands]
-    if context.is_per_device():
-        return "it is in per-device code"
-    if not trace.can_add_checks():
-        return "it is in one of TensorFlow's loops or branches"
+    if kernels.vectorized.outer and not kernels.current().reaches_stacks():
+        return "it is nested within per-device code"
     if any(len(shape) != 4 or not all(shape) for shape in shapes) or key != value or refused:
         return "its operands are unusual"
     if (query[0], query[3]) != (key[0], key[3]) or query[2] % key[2]:
         return "its operands are unusual"
-    if bias is not None:
-        return "it has a bias"
-    if mask is not None:
-        pairs = zip(reversed(mask.shape), (key[1], query[1], query[2], query[0]), strict=False)
-        if mask.dtype != "bool" or len(mask.shape) > 4 or any(n not in (1, m) for n, m in pairs):
-            return "its mask is not booleans of a known shape"
+
+    def broadcasts(shape: Sequence[int]) -> bool:
+        pairs = zip(reversed(shape), (key[1], query[1], query[2], query[0]), strict=False)
+        return len(shape) <= 4 and all(n in (1, m) for n, m in pairs)
+
+    if bias is not None and not broadcasts(tuple(bias.shape)):
+        return "its bias is not of a known shape"
+    if mask is not None and (mask.dtype != "bool" or not broadcasts(mask.shape)):
+        return "its mask is not booleans of a known shape"
     return "" if keras.backend.is_float_dtype(operands[0].dtype) else "its operands are unusual"

@@ -2,6 +2,8 @@
 
 One loop goes through the blocks that the mask leaves anything of, with a running softmax. The
 backward pass computes each block's scores again. It needs no op that an engine lacks.
+
+The mask's tensors and the bias may have fewer rows than the query: see `for_rows`.
 """
 
 from __future__ import annotations
@@ -14,12 +16,12 @@ import numpy as np
 from keras import ops
 
 from .. import backends
+from ..backends import attention as kernels
 from ..backends.aliases import Tensor
-from .masks import HEADS, KEYS, QUERIES, Mask
+from .masks import HEADS, KEYS, QUERIES, Mask, for_rows
 
 # A block has about a quarter of the sequence, within these bounds. A CPU wants it in its cache.
 SMALLEST_BLOCK, LARGEST_BLOCK, LARGEST_ON_CPUS = 128, 1024, 128
-_LOWEST = -0.7 * float(np.finfo("float32").max)
 
 
 class Scoring(NamedTuple):
@@ -74,31 +76,34 @@ def attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
+    bias: Tensor,
     mask: Mask,
     scoring: Scoring,
     again: Callable[[], None],
 ) -> Tensor:
     """`again` is called, and must raise, if the gradient is differentiated in its turn."""
-    ranks, sees_any = _survey(mask, _Blocks(query.shape[1]), _Blocks(key.shape[1]))
+    operands = [query, key, value, *([] if bias is None else [bias])]
+    count, (rows, length) = len(operands), query.shape[:2]
+    ranks, sees_any = _survey(mask, bias, rows, _Blocks(length), _Blocks(key.shape[1]))
 
     # All tensors are arguments, since in a loop or a branch JAX can't close over them.
     @ops.custom_gradient
     def attention(*given: Tensor) -> Any:
         fixed = list(map(ops.stop_gradient, given))  # or a second tape would enter the loops
-        loop = _Loop(
-            fixed[0], fixed[1], fixed[2], fixed[3], mask._replace(tensors=fixed[4:]), scoring
-        )
-        result, log_totals = loop.forward()
+        query, key, value, bias = (*fixed[:count], None)[:4]
+        own = mask._replace(tensors=fixed[count + 1 :])
+        loop = _Loop(query, key, value, bias, fixed[count], own, scoring)
+        kept = loop.forward()
 
         def gradients(*args: Any, upstream: Tensor = None) -> Any:
             upstream = args[0] if upstream is None else upstream
-            slopes = loop.backward(*map(ops.stop_gradient, (result, log_totals, upstream)))
-            last = (_last(again, slope, upstream, *given[:3]) for slope in slopes)
-            return *last, *[None] * len(given[3:])
+            slopes = loop.backward(*map(ops.stop_gradient, (*kept, upstream)))
+            last = (_last(again, slope, upstream, *given[:count]) for slope in slopes)
+            return *last, *[None] * len(given[count:])
 
-        return result, gradients
+        return kept[0], gradients
 
-    result = attention(query, key, value, ranks, *mask.tensors)
+    result = attention(*operands, ranks, *mask.tensors)
     return spread_evenly(result, value, ops.transpose(sees_any, (0, 2, 1, 3)))
 
 
@@ -112,20 +117,35 @@ def spread_evenly(result: Tensor, value: Tensor, sees_any: Tensor) -> Tensor:
     return ops.where(sees_any, result, ops.cast(mean, result.dtype))
 
 
-def _survey(mask: Mask, queries: _Blocks, keys: _Blocks) -> tuple[Tensor, Tensor]:
+def _survey(
+    mask: Mask, bias: Tensor, rows: int, queries: _Blocks, keys: _Blocks
+) -> tuple[Tensor, Tensor]:
     """For each block, how many up to it must be computed; and which queries see any key.
 
     The rows and heads stay apart until the loop is over, so that it has no collective.
     """
-    rows, heads = np.broadcast_shapes((1, 1), *(x.shape[:QUERIES] for x in mask.tensors))
+    hides_nothing = mask.term.op == "constant" and mask.term.detail.all()
+    bias = None if bias is None or hides_nothing else ops.stop_gradient(bias)
+    given = [*mask.tensors, *([] if bias is None else [bias])]
+    rows = rows if any(x.shape[0] > 1 for x in given) else 1
+    heads = max([1, *(x.shape[HEADS] for x in given)])
 
     def step(number: Tensor, needed: Tensor, sees_any: Tensor) -> tuple[Tensor, ...]:
         span = queries.span(number)
-        allowed = mask.evaluate(mask.term, lambda x: span.of(x, QUERIES))
-        by_key = ops.broadcast_to(ops.any(allowed, QUERIES), (rows, heads, keys.length))
+
+        def cut(array: Tensor) -> Tensor:
+            return for_rows(span.of(array, QUERIES), rows)
+
+        allowed = mask.evaluate(mask.term, cut)
+        by_key, by_query = ops.any(allowed, QUERIES), ops.any(allowed, KEYS, keepdims=True)
+        if bias is not None:
+            # If a query's keys all have a bias as low as a masked score, the masked keys count.
+            is_above = ops.cast(cut(bias), _wide(bias)) > kernels.current().MASKED_SCORE / 2
+            is_sunk = by_query & ~ops.any(allowed & is_above, KEYS, keepdims=True)
+            by_key = by_key | ops.any(is_sunk, QUERIES)
+        by_key = ops.broadcast_to(by_key, (rows, heads, keys.length))
         by_key = ops.pad(by_key, [(0, 0), (0, 0), (0, -keys.length % keys.size)])
         by_block = ops.any(ops.reshape(by_key, (rows, heads, 1, keys.parts, keys.size)), -1)
-        by_query = ops.any(allowed, KEYS, keepdims=True)
         by_query = ops.broadcast_to(by_query, (rows, heads, span.size, 1))
         needed = _update(needed, [0, 0, number, 0], by_block)
         return number + 1, needed, span.put(sees_any, QUERIES, by_query)
@@ -143,18 +163,22 @@ class _Loop(NamedTuple):
     query: Tensor
     key: Tensor
     value: Tensor
+    bias: Tensor
     ranks: Tensor
     mask: Mask
     scoring: Scoring
 
-    def forward(self) -> tuple[Tensor, Tensor]:
-        """The result, and the logarithm of each query's softmax denominator."""
+    def forward(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The result, each query's highest score, and its softmax's denominator below that.
+
+        In one log-sum-exp, a hugely negative score would round the denominator away.
+        """
 
         def step(number: Tensor, sums: Tensor, peaks: Tensor, totals: Tensor) -> tuple[Tensor, ...]:
-            here, there, scores, allowed = self._scores(number)
+            here, there, scores, _, _ = self._scores(number)
             old = here.of(peaks, 3)
-            peak = ops.maximum(old, ops.max(ops.where(allowed, scores, _LOWEST), -1, keepdims=True))
-            powers, fade = ops.where(allowed, ops.exp(scores - peak), 0), ops.exp(old - peak)
+            peak = ops.maximum(old, ops.max(scores, -1, keepdims=True))
+            powers, fade = ops.exp(scores - peak), ops.exp(old - peak)
             total = here.of(totals, 3) * fade + ops.sum(powers, -1, keepdims=True)
             added = ops.einsum("bkgts,bskh->bkgth", powers, self._block(self.value, there))
             sums = here.put(sums, 3, here.of(sums, 3) * fade + added)
@@ -162,24 +186,29 @@ class _Loop(NamedTuple):
 
         (rows, length, _, width), wide = self.query.shape, _wide(self.query)
         zeros = [ops.zeros((rows, *self._heads, length, size), wide) for size in (width, 1)]
-        sums, peaks, totals = _repeat(
-            self.ranks[-1], step, [zeros[0], zeros[1] + _LOWEST, zeros[1]]
-        )
-        totals = ops.where(totals == 0, 1, totals)
+        lowest = ops.full(zeros[1].shape, np.finfo(wide).min, wide)
+        sums, peaks, totals = _repeat(self.ranks[-1], step, [zeros[0], lowest, zeros[1]])
+        # A query that no block has reached gets nothing. One with only -inf gets NaN, as in Keras.
+        totals = ops.where((totals == 0) & ~self._reached(), 1, totals)
         result = ops.transpose(ops.cast(sums / totals, self.query.dtype), (0, 3, 1, 2, 4))
-        return ops.reshape(result, self.query.shape), peaks + ops.log(totals)
+        return ops.reshape(result, self.query.shape), peaks, totals
 
-    def backward(self, result: Tensor, log_totals: Tensor, upstream: Tensor) -> list[Tensor]:
+    def backward(
+        self, result: Tensor, peaks: Tensor, totals: Tensor, upstream: Tensor
+    ) -> list[Tensor]:
+        """The gradients by the query, the key, the value and any bias."""
         scale, cap = self.scoring
 
-        def step(number: Tensor, by_q: Tensor, by_k: Tensor, by_v: Tensor) -> tuple[Tensor, ...]:
-            here, there, scores, allowed = self._scores(number)
-            shares = ops.where(allowed, ops.exp(scores - here.of(log_totals, 3)), 0)
+        def step(number: Tensor, *sums: Tensor) -> tuple[Tensor, ...]:
+            by_q, by_k, by_v, *by_bias = sums
+            here, there, scores, allowed, products = self._scores(number)
+            shares = ops.exp(scores - here.of(peaks, 3)) * (1 / here.of(totals, 3))
             given, mine = self._grouped(upstream, here), self._grouped(result, here)
             mean = ops.transpose(ops.sum(given * mine, -1, keepdims=True), (0, 2, 3, 1, 4))
             slopes = ops.einsum("btkgh,bskh->bkgts", given, self._block(self.value, there))
-            slopes = ops.where(allowed, shares * (slopes - mean) * scale, 0)
-            slopes = slopes if cap is None else slopes * (1 - ops.square(scores / cap))
+            slopes = ops.where(allowed, shares * (slopes - mean), 0)
+            by_bias = [_add_block(total, here, there, slopes) for total in by_bias]
+            slopes = slopes * (scale if cap is None else scale * (1 - ops.square(products / cap)))
             key, query = self._block(self.key, there), self._grouped(self.query, here)
             by_block = ops.einsum("bkgts,bskh->btkgh", slopes, key)
             return (
@@ -187,25 +216,54 @@ class _Loop(NamedTuple):
                 here.add(by_q, 1, ops.reshape(by_block, (*query.shape[:2], *by_q.shape[2:]))),
                 there.add(by_k, 1, ops.einsum("bkgts,btkgh->bskh", slopes, query)),
                 there.add(by_v, 1, ops.einsum("bkgts,btkgh->bskh", shares, given)),
+                *by_bias,
             )
 
-        operands = self.query, self.key, self.value
-        sums = _repeat(self.ranks[-1], step, [ops.zeros(x.shape, _wide(x)) for x in operands])
-        return [ops.cast(total, x.dtype) for total, x in zip(sums, operands, strict=True)]
+        operands = [x for x in (self.query, self.key, self.value, self.bias) if x is not None]
+        shapes = [tuple(x.shape) for x in operands]
+        if self.bias is not None and 1 in shapes[3][QUERIES:]:
+            # A vector's rows and heads stay apart, so that the loop has no collective.
+            shapes[3] = self.query.shape[0], self.query.shape[2], *shapes[3][QUERIES:]
+        sums = _repeat(self.ranks[-1], step, [ops.zeros(s, _wide(self.query)) for s in shapes])
+        pairs = zip(sums, operands, strict=True)
+        return [ops.cast(_summed_to(total, x.shape), x.dtype) for total, x in pairs]
 
-    def _scores(self, number: Tensor) -> tuple[_Span, _Span, Tensor, Tensor]:
-        """A block's queries and keys, its scores, and which of those count."""
+    def _scores(self, number: Tensor) -> tuple[_Span, _Span, Tensor, Tensor, Tensor]:
+        """A block's queries and keys, its scores, which are not masked, and those without a bias.
+
+        A masked score is Keras's, and one that belongs to another block is -inf.
+        """
         queries, keys = _Blocks(self.query.shape[1]), _Blocks(self.key.shape[1])
         pair = ops.sum(ops.cast(self.ranks <= number, "int32"))
         here, there = queries.span(pair // keys.parts), keys.span(pair % keys.parts)
         blocks = self._grouped(self.query, here), self._block(self.key, there)
-        scores = ops.einsum("btkgh,bskh->bkgts", *blocks) * self.scoring.scale
+        scores = products = ops.einsum("btkgh,bskh->bkgts", *blocks) * self.scoring.scale
         if (cap := self.scoring.soft_cap) is not None:
-            scores = ops.tanh(scores / cap) * cap
-        allowed = self.mask.evaluate(self.mask.term, lambda x: there.of(here.of(x, QUERIES), KEYS))
-        heads = self._heads if allowed.shape[HEADS] > 1 else (1, 1)
-        allowed = ops.reshape(allowed, (allowed.shape[0], *heads, *allowed.shape[QUERIES:]))
-        return here, there, scores, allowed & ops.expand_dims(here.own, 1) & there.own
+            scores = products = ops.tanh(products / cap) * cap
+
+        def cut(array: Tensor) -> Tensor:
+            return for_rows(there.of(here.of(array, QUERIES), KEYS), self.query.shape[0])
+
+        def grouped(block: Tensor) -> Tensor:
+            heads = self._heads if block.shape[HEADS] > 1 else (1, 1)
+            return ops.reshape(block, (block.shape[0], *heads, *block.shape[QUERIES:]))
+
+        if self.bias is not None:
+            scores = scores + ops.cast(grouped(cut(self.bias)), scores.dtype)
+        allowed = grouped(self.mask.evaluate(self.mask.term, cut))
+        is_own = ops.expand_dims(here.own, 1) & there.own
+        masked = ops.where(is_own, kernels.current().MASKED_SCORE, -np.inf)
+        allowed = allowed & is_own
+        scores = ops.where(allowed, scores, ops.cast(masked, scores.dtype))
+        return here, there, scores, allowed, products
+
+    def _reached(self) -> Tensor:
+        """For each query, whether any of its blocks is computed."""
+        queries = _Blocks(self.query.shape[1])
+        ends = ops.reshape(self.ranks, (queries.parts, -1))[:, -1]
+        is_computed = ends > ops.pad(ends, [(1, 0)])[:-1]
+        each = ops.broadcast_to(is_computed[:, None], (queries.parts, queries.size))
+        return ops.reshape(each, (-1, 1))[: queries.length]
 
     @property
     def _heads(self) -> tuple[int, int]:
@@ -217,6 +275,23 @@ class _Loop(NamedTuple):
 
     def _block(self, array: Tensor, span: _Span) -> Tensor:
         return ops.cast(span.of(array, 1), _wide(array))
+
+
+def _add_block(total: Tensor, here: _Span, there: _Span, slopes: Tensor) -> Tensor:
+    """Adds a block's slopes to the gradient of a bias."""
+    old = there.of(here.of(total, QUERIES), KEYS)
+    slopes = ops.reshape(slopes, (slopes.shape[0], -1, here.size, there.size))
+    starts = (s.start if total.shape[d] > 1 else 0 for d, s in ((QUERIES, here), (KEYS, there)))
+    return _update(total, [0, 0, *starts], old + _summed_to(slopes, old.shape))
+
+
+def _summed_to(array: Tensor, shape: Sequence[int]) -> Tensor:
+    """The gradient of `for_rows` and of broadcasting."""
+    if spread := [d for d in range(1, 4) if array.shape[d] != shape[d]]:
+        array = ops.sum(array, spread, keepdims=True)
+    if array.shape[0] != shape[0]:
+        array = ops.sum(ops.reshape(array, (shape[0], -1, *shape[1:])), 1)
+    return array
 
 
 def _repeat(count: Tensor, step: Callable[..., Any], start: Sequence[Tensor]) -> Sequence[Tensor]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 
 from keras import ops
@@ -10,12 +11,18 @@ from keras import ops
 from ..backends import attention as kernels
 from ..backends.aliases import Tensor
 from .blockwise import spread_evenly
-from .masks import HEADS, KEYS, Mask
+from .masks import HEADS, KEYS, Mask, for_rows
 from .parts import Parts
 
+# The kernel keeps one float32 log-sum-exp for each query. Beside a highest score beyond this, the
+# sum in it is rounded more coarsely than 16-bit floats are, and the gradients go wrong.
+LARGEST_BIAS = 2.0**14
 
-def takes(parts: Parts, queries: int, keys: int) -> bool:
-    """cuDNN has a causal band, with or without a window, and one length for each row."""
+
+def takes(parts: Parts, queries: int, keys: int, has_bias: bool) -> bool:
+    """cuDNN has a causal band, with a window or else a bias, and one length for each row."""
+    if has_bias and (parts.before is not None or queries % 2 or keys % 2):
+        return False
     is_whole = parts.before is None and parts.after is None
     is_causal = parts.after == 0 and queries == keys
     is_by_row = all(vector.shape[HEADS] == 1 for vector in parts.vectors)
@@ -26,6 +33,7 @@ def attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
+    bias: Tensor,
     mask: Mask,
     parts: Parts,
     scale: float,
@@ -36,12 +44,15 @@ def attend(
     kernel = functools.partial(
         kernels.current().fused, scale=scale, is_causal=parts.after == 0, local_window_size=window
     )
-    if not parts.vectors:
-        return kernel(query, key, value)
     rows, length = key.shape[:2]
+    if bias is not None:
+        bias = for_rows(bias, rows)
+        kernel = functools.partial(kernel, bias=bias)
+    elif not parts.vectors:
+        return kernel(query, key, value)
     is_usual, asking, kept = ops.array(True), ops.ones((rows, 1, 1, 1), "bool"), None
     for term in parts.vectors:
-        vector = mask.evaluate(term)
+        vector = mask.evaluate(term, lambda x: for_rows(x, rows))
         is_usual = is_usual & ops.all((vector == 0) | (vector == 1))
         if term.shape[KEYS] == 1:
             asking = asking & ops.swapaxes(vector != 0, 1, 2)
@@ -49,13 +60,15 @@ def attend(
             kept = vector[:, 0, 0] != 0 if kept is None else kept & (vector[:, 0, 0] != 0)
 
     def unpadded() -> Tensor:
-        return spread_evenly(kernel(query, key, value), value, asking)
+        result = kernel(query, key, value)
+        return spread_evenly(result, value, asking) if parts.vectors else result
 
     if kept is None:
-        return ops.cond(is_usual, unpadded, otherwise)
+        return ops.cond(is_usual & _is_moderate(bias, parts, length), unpadded, otherwise)
     kept = ops.broadcast_to(kept, (rows, length))
     lengths = ops.sum(ops.cast(kept, "int32"), 1)
     is_usual = is_usual & ops.all(kept == (ops.arange(length) < lengths[:, None]))
+    is_usual = is_usual & _is_moderate(bias, parts, ops.maximum(lengths, 1)[:, None, None, None])
 
     def padded() -> Tensor:
         # The kernel gets no query without a key. What it leaves at padded places is never read.
@@ -70,6 +83,18 @@ def attend(
         return spread_evenly(result, value, sees_any)
 
     return ops.cond(is_usual, padded, otherwise)
+
+
+def _is_moderate(bias: Tensor, parts: Parts, key_ends: Tensor) -> Tensor:
+    """Whether each query's highest bias, among the keys that the kernel gives it, is not huge."""
+    if bias is None:
+        return True
+    queries, keys = map(ops.arange, bias.shape[2:])
+    is_seen = keys < key_ends
+    if parts.after == 0:
+        is_seen = is_seen & (keys <= queries[:, None])
+    highest = ops.max(ops.where(is_seen, ops.stop_gradient(bias), -math.inf), KEYS)
+    return ops.all(ops.abs(highest) <= LARGEST_BIAS)
 
 
 def _up_to(ends: Tensor, array: Tensor) -> Tensor:

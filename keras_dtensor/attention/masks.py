@@ -86,6 +86,18 @@ class Mask(NamedTuple):
         return evaluate(term, leaf, ops.where, ops.cast)
 
 
+def for_rows(array: Tensor, rows: int) -> Tensor:
+    """An array that broadcasts to `rows` rows, from one in which equal runs of them share one.
+
+    That is how the devices of vectorised code each have their own mask or bias for all their rows.
+    """
+    count, *rest = array.shape
+    if count in (1, rows):
+        return array
+    runs = ops.broadcast_to(ops.expand_dims(array, 1), (count, rows // count, *rest))
+    return ops.reshape(runs, (rows, *rest))
+
+
 def evaluate(
     term: Term,
     leaf: Callable[[Term], Any],

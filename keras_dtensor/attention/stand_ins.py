@@ -13,17 +13,24 @@ from ..backends.aliases import Tensor
 from ..backends.passes.graph import Graph, Kind, Op
 from ..backends.protocols import Trace
 from .blockwise import spread_evenly
-from .masks import Mask
+from .masks import KEYS, Mask, for_rows
 
 _NAME = "attention of FLOPs "
 # Only the rows and the heads can be split.
 _LABELS = ["rows", None, "heads", None]
 
 
-def attend(trace: Trace, query: Tensor, key: Tensor, value: Tensor, mask: Mask) -> Tensor:
-    flops = 4 * math.prod(query.shape) * key.shape[1]
+def attend(
+    trace: Trace, query: Tensor, key: Tensor, value: Tensor, bias: Tensor, mask: Mask
+) -> Tensor:
+    flops, rows = 4 * math.prod(query.shape) * key.shape[1], query.shape[0]
+    if bias is not None:  # a maximum's gradient, too, reads the bias and is of its size
+        highest = ops.swapaxes(ops.max(bias, KEYS, keepdims=True), 1, 2)
+        query = query + for_rows(highest, rows)
     mixed = trace.mark(key, f"{_NAME}0") * trace.mark(value, f"{_NAME}0")
-    is_read = ops.any(mask.tensors[0], (1, 2, 3), keepdims=True) if mask.is_dense else False
+    is_read = False
+    if mask.is_dense:
+        is_read = for_rows(ops.any(mask.tensors[0], (1, 2, 3), keepdims=True), rows)
     return trace.mark(query * spread_evenly(query, mixed, is_read), f"{_NAME}{flops}")
 
 

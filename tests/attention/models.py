@@ -66,10 +66,39 @@ MASKS = {
 }
 
 
+def _additive(low):
+    return lambda ids, table: ops.where(ids[:, None, None] > 0, table[0, 0], low)
+
+
+def _relative(ids, table):
+    i, j = _indices(ids)
+    return ops.transpose(ops.take(table, ops.clip(j - i + 2, 0, 4), 0), (2, 0, 1))[None]
+
+
+def _by_pairs(ids, table):
+    return ops.take(table[:, 0], ids[:, None, :, None] + 2 * ids[:, None, None], 0)
+
+
+# Each is made from the ids and a weight of shape (5, heads), so that it has a gradient.
+BIASES = {
+    "alibi": lambda ids, table: table[0][:, None, None] * _indices(ids, "float32")[1],
+    "relative": _relative,
+    "by_pairs": _by_pairs,
+    "additive": _additive(-1e9),
+    "lowest": _additive(np.finfo("float32").min),
+    "infinite": _additive(-np.inf),
+    "square_additive": lambda ids, table: (
+        _relative(ids, table) + ops.where(ids[:, None, :, None] > 0, 0, -1e9)
+    ),
+}
+
+
 class Attend(keras.Layer):
-    def __init__(self, mask, width=4, **options):
+    def __init__(self, mask, width=4, bias=None, around=None, **options):
         super().__init__(name="attend", dtype=options.pop("dtype", None))
-        self.mask, self.options = mask, options
+        self.mask, self.bias, self.around, self.options = mask, bias, around, options
+        if bias:
+            self.table = self.add_weight((5, 4), keras.initializers.RandomNormal(0, 0.4, 1))
 
         def dense(name, equation, shape):
             start = keras.initializers.RandomNormal(0, 0.4, len(name))
@@ -89,8 +118,12 @@ class Attend(keras.Layer):
         return x_shape
 
     def call(self, x, ids):
-        given = [layer(x) for layer in self.inward]
-        return self.out(ops.dot_product_attention(*given, mask=self.mask(ids), **self.options))
+        def attend(ids, *given):
+            more = {"bias": BIASES[self.bias](ids, self.table)} if self.bias else {}
+            return ops.dot_product_attention(*given, mask=self.mask(ids), **more, **self.options)
+
+        given = ids, *(layer(x) for layer in self.inward)
+        return self.out(self.around(attend, *given) if self.around else attend(*given))
 
 
 def attending(name, length=LENGTH, kind=keras.Model, **options):

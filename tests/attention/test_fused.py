@@ -12,6 +12,7 @@ from keras_dtensor import _compat
 
 from ..support import SQUARE, assert_fits_alike
 from .models import PADDINGS, RULES, attending, data
+from .test_nested import mirrored
 
 pytestmark = [pytest.mark.engines("jax"), pytest.mark.usefixtures("small_blocks")]
 
@@ -42,16 +43,21 @@ def runs(monkeypatch):
         options = {"scale": scale, "is_causal": "CAUSAL" in mask_type.name}
         if sliding_window_length:
             options["local_window_size"] = sliding_window_length - 1, 0
+        if bias is not None:
+            assert bias.shape[2:] == (q.shape[1], k.shape[1]) and not sliding_window_length
+            options["bias"] = bias
         if q_ends is None:
-            return plain(q, k, v, bias, mask, **options)
+            return plain(q, k, v, mask=mask, **options)
         asks, kept = (
-            (jnp.arange(11) < ends[:, None])[..., None, None] for ends in (q_ends, k_ends)
+            (jnp.arange(q.shape[1]) < ends[:, None])[..., None, None] for ends in (q_ends, k_ends)
         )
         given = spoil_gradient(q, asks), spoil_gradient(k, kept), spoil_gradient(v, kept)
         result = plain(*given, query_seq_lengths=q_ends, key_value_seq_lengths=k_ends, **options)
         return jnp.where(asks & (k_ends > 0)[:, None, None, None], result, jnp.nan)
 
-    def can_fuse(*_, **__):
+    def can_fuse(query, key, value, bias, **_):
+        if bias is not None and bias.shape[2:] != (query.shape[1], key.shape[1]):
+            return False
         return kd.backends.protocols.tracing.current is not None  # the reference has no kernel
 
     monkeypatch.setattr(_compat.backend_nn, "_can_use_flash_attention", can_fuse)
@@ -98,6 +104,32 @@ def test_a_mask_that_is_not_recognised_stays_dense_and_the_plan_says_so(runs):
 def test_what_the_kernel_cannot_take_or_may_not_is_done_in_blocks(runs, name, options):
     assert fitted(name, PADDINGS, **options).kernel == "blockwise"
     assert not runs
+
+
+EVEN = np.pad(AT_THE_END, [(0, 0), (0, 1)])
+
+
+@pytest.mark.parametrize(
+    ("name", "bias", "kernel", "kinds"),
+    [
+        ("llama", "relative", "fused", {"PADDING_CAUSAL"}),
+        ("none", "by_pairs", "fused", {"NO_MASK"}),
+        # Each device has a query whose bias is -1e9 throughout, and finds that as it runs.
+        ("none", "square_additive", "fused", set()),
+        ("mistral", "relative", "blockwise", set()),
+        ("llama", "alibi", "blockwise", set()),
+    ],
+)
+def test_the_kernel_gets_a_bias_that_it_can_take(runs, name, bias, kernel, kinds):
+    assert fitted(name, EVEN, bias=bias, length=12).kernel == kernel
+    assert {(is_dense, kind) for _, is_dense, kind, _ in runs} == {(False, x) for x in kinds}
+
+
+def test_in_a_mirrored_view_the_kernel_gets_each_devices_rows(runs):
+    ids = np.tile(EVEN, (2, 1))
+    make = functools.partial(attending, "llama", 12, bias="relative", around=mirrored)
+    assert_fits_alike(make, kd.DataParallel(), *data(ids))
+    assert set(runs) == {((2, 12, 4, 4), False, "PADDING_CAUSAL", None)}
 
 
 @pytest.fixture

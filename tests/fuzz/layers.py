@@ -71,6 +71,29 @@ class Tied(Masked):
 
 
 @registered
+class BiasedAttention(Masked):
+    """Causal, with a trained bias for each head and pair of places, or for each head and key."""
+
+    def __init__(self, by_pairs, **kwargs):
+        super().__init__(**kwargs)
+        self.by_pairs = by_pairs
+
+    def build(self, input_shape):
+        _, length, width = input_shape
+        self.kernel = self.add_weight((width, 2, width), Drawn(), name="kernel")
+        shape = 2, length if self.by_pairs else 1, length
+        self.offsets = self.add_weight(shape, Drawn(), name="offsets")
+
+    def call(self, x):
+        query = ops.einsum("btw,wnh->btnh", x, self.kernel)
+        shared, bias = ops.stack([x, -x], 2), ops.expand_dims(self.offsets, 0)
+        return ops.mean(ops.dot_product_attention(query, shared, shared, bias, is_causal=True), 2)
+
+    def get_config(self):
+        return super().get_config() | {"by_pairs": self.by_pairs}
+
+
+@registered
 class DenseEmbedding(keras.layers.Embedding):
     """Sums the gradients of a repeated id, as a table does. On TensorFlow, Keras does not."""
 

@@ -7,6 +7,7 @@ processes and the compile cache from agreeing on a program.
 
 from __future__ import annotations
 
+import functools
 import inspect
 import math
 import warnings
@@ -20,16 +21,49 @@ from jax.experimental import rnn
 from ...patching import Patch
 from ...sharding import Mesh
 from ..aliases import Function, Tensor
+from ..attention import Value, vectorized
 from ..protocols import Batch, tracing
-from ..xla import manual, targets
-from . import origins
+from ..xla import _compat, manual, targets
+from . import origins, stacked_values
 from .tracer import JaxTrace
 
 # Where each operand has its heads. All have their rows first.
 _HEADS = {"query": 2, "key": 2, "value": 2, "bias": 1, "mask": 1}
 _UNSUPPORTED = ("query_seq_lengths", "key_value_seq_lengths", "return_residual")
 
-value = origins.value
+MASKED_SCORE = float(-0.7 * jnp.finfo("float32").max)
+
+
+def value(tensor: Tensor) -> Value:
+    if not (isinstance(tensor, jax.core.Tracer) and reaches_stacks()):
+        return origins.value(tensor)
+    (stacks,) = vectorized.outer
+    return stacked_values.Entry(stacks.across(origins.value, tensor), 0, stacks.own)
+
+
+def reaches_stacks() -> bool:
+    return len(vectorized.outer) == 1
+
+
+def on_stacks(function: Function, *tensors: Tensor) -> Tensor:
+    ((across, own, _),) = vectorized.outer
+    if not any(map(_compat.is_differentiated_in_vmap, tensors)):
+        return own(across(function, *tensors))
+
+    # Or every device would run the backward pass of all, which cuDNN's kernel refuses.
+    @jax.custom_vjp
+    def entry(*given: Tensor) -> Tensor:
+        return own(across(function, *given))
+
+    def forward(*given: Tensor) -> tuple[Tensor, Function]:
+        result, pull = across(functools.partial(jax.vjp, function), *given)
+        return own(result), pull
+
+    def backward(pull: Function, upstream: Tensor) -> tuple[Tensor, ...]:
+        return tuple(None if x.dtype == jax.float0 else own(x) for x in across(pull, upstream))
+
+    entry.defvjp(forward, backward)
+    return entry(*tensors)
 
 
 def fused(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
@@ -42,7 +76,13 @@ def per_device(function: Function, heads: Sequence[int], *operands: Tensor) -> T
         return function(*operands)
     mesh, rows = batch.mesh, batch.axes or None
     others = _dividing(key.shape[2], (n for n in mesh.axis_names if n not in batch.axes), mesh)
-    operands = tuple(_filled(x, batch) if len(x) > 1 else x for x in operands)
+
+    def divisible(x: Tensor) -> Tensor:
+        if len(x) == 1 or len(x) % batch.parts == 0:
+            return x
+        return _filled(jnp.repeat(x, len(query) // len(x), 0), batch)
+
+    operands = tuple(map(divisible, operands))
     splits = [
         tuple({0: rows, at: others}.get(d) if size > 1 else None for d, size in enumerate(x.shape))
         for x, at in zip(operands, heads, strict=True)

@@ -9,8 +9,11 @@ import numpy as np
 import tensorflow as tf
 
 from ..aliases import Function, Tensor
-from ..attention import Origin
+from ..attention import Origin, vectorized
 from . import graphs
+from .scopes import COLLECTIVE
+
+MASKED_SCORE = -0.7 * 3.38953e38
 
 _ELEMENTWISE = {
     "Abs": "abs",
@@ -86,6 +89,37 @@ def value(tensor: Tensor) -> GraphValue:
 def per_device(function: Function, heads: Sequence[int], *operands: Tensor) -> Tensor:
     """XLA splits the loops by rows and heads by itself."""
     return function(*operands)
+
+
+def reaches_stacks() -> bool:
+    """Not from a loop or a branch, whose ops are vectorised apart."""
+    return [x.graph for x in vectorized.outer] == [tf.compat.v1.get_default_graph()]
+
+
+def on_stacks(function: Function, *tensors: Tensor) -> Tensor:
+    ((across, own, _),) = vectorized.outer
+    floats = [n for n, x in enumerate(tensors) if x.dtype.is_floating]
+    as_written = tf.autograph.experimental.do_not_convert
+
+    def pull(upstream: Tensor, *stacks: Tensor) -> list[Tensor]:
+        sources = [stacks[n] for n in floats]
+        with tf.GradientTape() as tape:
+            tape.watch(sources)
+            result = function(*stacks)
+        return tape.gradient(result, sources, upstream, tf.UnconnectedGradients.ZERO)
+
+    # A tape outside sees the vectorised ops. One inside needs to be told the gradient.
+    @tf.custom_gradient
+    def entry(*given: Tensor) -> tuple[Tensor, Function]:
+        def backward(upstream: Tensor) -> list[Tensor]:
+            slopes = across(as_written(pull), tf.identity(upstream), *given)
+            found = dict(zip(floats, map(own, slopes), strict=True))
+            return [found.get(n) for n in range(len(given))]
+
+        return own(across(as_written(function), *given)), backward
+
+    with tf.name_scope(COLLECTIVE):  # `across` takes only tensors that the per-device code made
+        return entry(*map(tf.identity, tensors))
 
 
 def fused(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:

@@ -1,0 +1,44 @@
+"""cuDNN's kernel with a bias and in a view, compiled for GPUs that are not there."""
+
+import functools
+import re
+
+import keras
+import pytest
+
+import keras_dtensor as kd
+
+from .models import attending
+from .test_nested import mirrored, slope
+
+pytestmark = [pytest.mark.cuda, pytest.mark.engines("jax")]
+
+
+def by_name(inputs, outputs):
+    return keras.Model(dict(zip(("x", "ids"), inputs, strict=True)), outputs)
+
+
+def compiled(labels=True, **options):
+    with kd.weightless():
+        model = attending("llama", 512, by_name, width=64, dtype="mixed_bfloat16", **options)
+    x = keras.KerasTensor((24, 512, 8))
+    given = {"x": x, "ids": keras.KerasTensor((24, 512), "int32")}
+    eight = kd.DataParallel(kd.Mesh({"batch": 8}))
+    return kd.plan(model, eight, (given, x) if labels else given, compile_for="h100").compiled
+
+
+@pytest.mark.parametrize("around", [None, mirrored])
+def test_the_kernel_gets_a_shared_bias_and_the_parts_of_the_mask(around):
+    step = compiled(bias="relative", around=around)
+    assert step.attention[0][1:] == ("fused", "causal, padding, a bias", "")
+    (call,) = re.findall(r".*fmhaScaleBiasSoftmaxBackward.*", step.text)
+    assert "PADDING_CAUSAL" in call and "bf16[1,4,512,512]" in call
+    assert {c.op for c in step.collectives} == {"all-reduce"}
+
+
+def test_a_view_can_take_its_own_gradient_of_the_kernel():
+    def around(attend, *given):
+        return mirrored(functools.partial(slope, attend), *given)
+
+    step = compiled(labels=False, around=around)
+    assert "fmhaSoftmaxBackward" in step.text and not step.collectives
