@@ -64,7 +64,7 @@ class SparseCategoricalCrossentropy(keras.losses.SparseCategoricalCrossentropy):
         if self.reduction == "mean_with_sample_weight" and is_weighted:
             count = ops.sum(weights)
         weights = ops.broadcast_to(weights, labels.shape)
-        total = heads.fused_sum(head, labels, weights, fusing.chunking(head, self.chunks))
+        total = fusing.total(head, labels, weights, self.chunks)
         return total if self.reduction == "sum" else ops.divide_no_nan(total, count)
 
     def call(self, y_true: ArrayLike, y_pred: Tensor) -> Tensor:
@@ -173,8 +173,7 @@ def head_crossentropy(
     head = heads.Head(hidden, kernel, bias, False, keras.backend.standardize_dtype(hidden.dtype))
     wide = keras.backend.result_type(head.dtype, "float32")
     weights = ops.broadcast_to(ops.cast(1 if weights is None else weights, wide), shapes[0])
-    how = fusing.chunking(head, _checked(chunks))
-    return heads.fused_sum(head, ops.cast(labels, "int32"), weights, how)
+    return fusing.total(head, ops.cast(labels, "int32"), weights, _checked(chunks))
 
 
 def _checked(chunks: Any) -> int | None:

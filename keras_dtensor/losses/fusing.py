@@ -12,14 +12,11 @@ from . import heads
 from .heads import Chunking, Head
 
 
-class Heads(context.Interceptor):
+class Noting(context.Interceptor):
     """`fuses` is None until a loss of this step asks for a head, since noting them takes time."""
 
-    def __init__(self, plan: Plan, rows: int | None, training: bool, fuses: bool | None) -> None:
+    def __init__(self, fuses: bool | None) -> None:
         self.fuses = fuses
-        self._over_rows = Layout((plan.batch_axes,), plan.mesh)
-        self._rows, self._training = rows, training
-        self._reduce_dtype = plan.options.reduce_dtype
         self._known: dict[int, tuple[Tensor, Head]] = {}
 
     def end(self) -> None:
@@ -44,7 +41,27 @@ class Heads(context.Interceptor):
         trace.effects.bypassed += [tensor for tensor, made in self._known.values() if made is head]
         return head
 
-    def chunking(self, trace: Trace, head: Head, chunks: int | None) -> Chunking:
+    def total(
+        self, trace: Trace, head: Head, labels: Tensor, weights: Tensor, chunks: int | None
+    ) -> Tensor:
+        raise NotImplementedError
+
+
+class Heads(Noting):
+    """For a step that is compiled."""
+
+    def __init__(self, plan: Plan, rows: int | None, training: bool, fuses: bool | None) -> None:
+        super().__init__(fuses)
+        self._over_rows = Layout((plan.batch_axes,), plan.mesh)
+        self._rows, self._training = rows, training
+        self._reduce_dtype = plan.options.reduce_dtype
+
+    def total(
+        self, trace: Trace, head: Head, labels: Tensor, weights: Tensor, chunks: int | None
+    ) -> Tensor:
+        return heads.fused_sum(head, labels, weights, self._chunking(trace, head, chunks))
+
+    def _chunking(self, trace: Trace, head: Head, chunks: int | None) -> Chunking:
         rows, (axis,), (parts,) = head.hidden.shape[0], self._over_rows.axes, self._over_rows.parts
         how = Chunking(chunks=chunks, with_gradients=self._training)
         if backends.current().device_kind() != "cpu":
@@ -61,10 +78,13 @@ class Heads(context.Interceptor):
 
 def take_head(logits: Tensor) -> Head | None:
     """What made `logits`, for a loss that will not read them."""
-    found, trace = context.find(Heads), tracing.current
+    found, trace = context.find(Noting), tracing.current
     return found.take(trace, logits) if found and trace else None
 
 
-def chunking(head: Head, chunks: int | None) -> Chunking:
-    found, trace = context.find(Heads), tracing.current
-    return found.chunking(trace, head, chunks) if found and trace else Chunking(chunks=chunks)
+def total(head: Head, labels: Tensor, weights: Tensor, chunks: int | None) -> Tensor:
+    """The weighted sum of the tokens' losses, cut into chunks as suits the step."""
+    found, trace = context.find(Noting), tracing.current
+    if found and trace:
+        return found.total(trace, head, labels, weights, chunks)
+    return heads.fused_sum(head, labels, weights, Chunking(chunks=chunks))

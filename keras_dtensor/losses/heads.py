@@ -133,6 +133,12 @@ def fused_sum(head: Head, labels: Tensor, weights: Tensor, how: Chunking) -> Ten
     return total(labels, *given)
 
 
+def usual_chunks(tokens: int, units: int, classes: int) -> int:
+    """For one device's tokens."""
+    wanted = max(tokens // (TOKENS_PER_UNIT * units), math.ceil(tokens * classes / MAX_LOGITS))
+    return min(max(wanted, 1), MAX_CHUNKS)
+
+
 def _chunked(
     tied: bool,
     classes: int,
@@ -145,8 +151,7 @@ def _chunked(
 ) -> tuple[Any, list[Tensor]]:
     """The sum, and its gradients by `hidden`, `weights`, `kernel` and any `bias`."""
     (_, tokens, units), wide = hidden.shape, weights.dtype
-    wanted = max(tokens // (TOKENS_PER_UNIT * units), math.ceil(tokens * classes / MAX_LOGITS))
-    count = how.chunks or min(max(wanted, 1), MAX_CHUNKS)
+    count = how.chunks or usual_chunks(tokens, units, classes)
     size, matrix = math.ceil(tokens / count), "vd" if tied else "dv"
     # No loss scale has reached these gradients, so float16 would underflow or overflow.
     safe = wide if keras.backend.standardize_dtype(kernel.dtype) == "float16" else kernel.dtype

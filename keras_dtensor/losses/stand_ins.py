@@ -1,0 +1,52 @@
+"""What the planner sees of the fused loss: one chunk, which claims the arithmetic of all.
+
+The real thing groups the tokens by device, which the planner has yet to choose, and may be a loop.
+"""
+
+from __future__ import annotations
+
+import math
+
+from keras import ops
+
+from ..backends.aliases import Tensor
+from ..backends.passes.graph import Graph, Kind
+from ..backends.protocols import Trace
+from . import fusing, heads
+from .heads import Head
+
+_NAME = "other chunks of FLOPs "
+
+
+class Heads(fusing.Noting):
+    """The chunks are as few as when all `devices` split the rows, so none is too small."""
+
+    def __init__(self, devices: int, fuses: bool | None) -> None:
+        super().__init__(fuses)
+        self._devices = devices
+
+    def total(
+        self, trace: Trace, head: Head, labels: Tensor, weights: Tensor, chunks: int | None
+    ) -> Tensor:
+        rows, units = (*labels.shape, 1)[0], head.hidden.shape[-1]
+        classes = head.kernel.shape[0 if head.tied else 1]
+        tokens = math.prod(labels.shape) // rows
+        count = chunks or heads.usual_chunks(-(-rows // self._devices) * tokens, units, classes)
+        size = -(-tokens // count)  # each row is cut, so that the planner can follow the rows
+        hidden = ops.reshape(ops.cast(head.hidden, head.dtype), (rows, tokens, units))[:, :size]
+        labels, weights = (ops.reshape(x, (rows, tokens))[:, :size] for x in (labels, weights))
+        kernel = ops.cast(head.kernel, head.dtype)
+        logits = ops.einsum(f"gmd,{'vd' if head.tied else 'dv'}->gmv", hidden, kernel)
+        logits = trace.mark(logits, f"{_NAME}{2 * rows * (tokens - size) * units * classes}")
+        if head.bias is not None:
+            logits = logits + ops.cast(head.bias, head.dtype)
+        return ops.sum(heads.crossentropy(labels, ops.cast(logits, weights.dtype))[0] * weights)
+
+
+def count(graph: Graph) -> None:
+    """Turn their marks into products. A gradient takes twice the arithmetic."""
+    for number, op in enumerate(graph.ops):
+        if op.note and op.note.name.startswith(_NAME):
+            flops = int(op.note.name.removeprefix(_NAME)) * (1 + op.note.backward)
+            kind = Kind.PRODUCT if flops else Kind.VIEW
+            graph.ops[number] = op._replace(kind=kind, flops=flops, note=None)
