@@ -170,4 +170,4 @@ def _step(model: keras.Model, batch: tuple[Any, ...]) -> Given:
 def _trace(model: keras.Model, given: Given, own: Plan) -> Problem:
     laid_out = {layer_of(key) for key, _ in own.outputs}
     with _compat.outside_stateless_scope():
-        return tracing.trace_step(model, given, own.engine, laid_out)
+        return tracing.trace_step(model, given, own.engine, laid_out, own.mesh.size)

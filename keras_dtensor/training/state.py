@@ -93,7 +93,7 @@ class ModelState:
 
     def trace_step(self, given: Given, laid_out: Collection[str]) -> Problem:
         with self.policy(self.structure, self.distribution).scope():
-            return tracing.trace_step(self.model, given, self.engine, laid_out)
+            return tracing.trace_step(self.model, given, self.engine, laid_out, self.plan.mesh.size)
 
     def find_blocks(self, given: Given) -> bool:
         """Find what to recompute, if that is asked for. Returns whether it was."""

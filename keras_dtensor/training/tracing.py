@@ -14,10 +14,12 @@ import numpy as np
 from .. import _compat, backends, context
 from ..attention import Attentions, stand_ins
 from ..backends.aliases import Tensor
+from ..backends.effects import Bypassed
 from ..backends.passes.graph import Graph
 from ..backends.protocols import Spec, Trace
 from ..context import Interceptor, Output
 from ..data import trees
+from ..losses import stand_ins as loss_stand_ins
 from ..parallel import planning
 from ..planner.problem import Problem, Weight
 from ..sharding import Layout, Mesh
@@ -32,7 +34,13 @@ from .updates import HeldUpdates
 _NOWHERE = Mesh({"batch": 1})
 
 
-def trace_step(model: keras.Model, given: Given, engine: str, laid_out: Collection[str]) -> Problem:
+def trace_step(
+    model: keras.Model,
+    given: Given,
+    engine: str,
+    laid_out: Collection[str],
+    devices: int,
+) -> Problem:
     """The problem of planning a step, with nothing fixed yet.
 
     The layers `laid_out` are marked even if they only pass on another's output.
@@ -40,12 +48,14 @@ def trace_step(model: keras.Model, given: Given, engine: str, laid_out: Collecti
     task, skeleton, arrays = given
     batch, structure = batch_of(arrays, _NOWHERE, ()), walk(model)
     marker, held = _Marker(laid_out), HeldUpdates(model)
+    heads = loss_stand_ins.Heads(devices, None)
     # The weights of each optimizer, by its id, and those whose gradients end the step's outputs.
     updated: dict[int, Sequence[keras.Variable]] = {}
     trained: list[keras.Variable] = []
 
     def function(inputs: Sequence[Tensor]) -> list[Tensor]:
-        with context.step(structure.layers, [held, Captures(), marker, Attentions(engine, True)]):
+        chain = [held, Captures(), marker, heads, Attentions(engine, True)]
+        with context.step(structure.layers, chain):
             result = task.function(skeleton.fill(inputs))
             outputs = trees.split(result, keras.ops.convert_to_tensor)[1]
             trained.clear()
@@ -59,15 +69,22 @@ def trace_step(model: keras.Model, given: Given, engine: str, laid_out: Collecti
 
     twins = {id(one): twin_of(one) for one in structure.optimizers.values() if not one.built}
     with _compat.pending_hidden(), lent_cells(structure) as cells:
-        try:
-            with _compat.without_stock_distribution():
-                graph = backends.current().trace_graph(function, batch, cells, engine)
-        finally:
-            _compat.set_added_losses(model, [])  # they are the trace's tensors
+        graph = None
+        while graph is None:
+            try:
+                with _compat.without_stock_distribution():
+                    graph = backends.current().trace_graph(function, batch, cells, engine)
+            except Bypassed:
+                heads.fuses = False
+            except context.Retrace:
+                continue
+            finally:
+                _compat.set_added_losses(model, [])  # they are the trace's tensors
         stand_ins.count(graph)
+        loss_stand_ins.count(graph)
         slots, others = _optimizer_bytes(structure, updated, twins)
     if len(walk(model).entries) > len(structure.entries):  # the trace built something
-        return trace_step(model, given, engine, laid_out)
+        return trace_step(model, given, engine, laid_out, devices)
 
     gradients = collections.defaultdict(list)
     for weight, number in zip(reversed(trained), reversed(graph.outputs), strict=False):

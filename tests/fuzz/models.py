@@ -12,7 +12,16 @@ from keras import layers
 import keras_dtensor as kd
 
 from .cases import Net
-from .layers import Contrast, Counter, DenseEmbedding, Drawn, Penalty, Tied, registered
+from .layers import (
+    BiasedAttention,
+    Contrast,
+    Counter,
+    DenseEmbedding,
+    Drawn,
+    Penalty,
+    Tied,
+    registered,
+)
 from .training import STEPS
 
 LENGTH, FEATURES = 4, 3
@@ -140,6 +149,8 @@ BLOCKS = {
         lambda parts, x: x + parts[0](x, x, use_causal_mask=True),
         ("in_blocks",),
     ),
+    "relative_bias": Part(lambda m: [BiasedAttention(True, name=m.name)], tags=("in_blocks",)),
+    "bias_by_key": Part(lambda m: [BiasedAttention(False, name=m.name)], tags=("in_blocks",)),
     "lstm": Part(lambda m: [m.recurrent(layers.LSTM)], tags=("recurrent",)),
     "bidirectional": Part(bidirectional, tags=("recurrent",)),
     "stateful_rnn": Part(lambda m: [m.recurrent(layers.SimpleRNN, stateful=True)]),

@@ -40,6 +40,11 @@ REGRESSIONS = {
     "attention_beside_the_fused_loss": Case(
         Net(blocks=("attention",)), Training(loss="fused"), actions=("train_on_batch",)
     ),
+    "biased_attention": Case(
+        Net(blocks=("relative_bias", "bias_by_key")),
+        first=Spread("zero_3", (4,), options=("remat",)),
+        actions=("train_on_batch",),
+    ),
     "subclass_of_the_fused_loss": Case(
         training=Training(loss="fused_subclass"), actions=("train_on_batch",)
     ),

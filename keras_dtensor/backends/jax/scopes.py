@@ -10,6 +10,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching
 
 from ..aliases import Tensor
+from ..attention import Stacks, vectorized
 from ..grids import Collective, Grid
 from ..protocols import tracing
 from ..scopes import OnDevice
@@ -57,12 +58,12 @@ def mapped(
     trace, names = tracing.current, grid.names
     is_possible = isinstance(trace, JaxTrace) and manual.is_possible(trace.batch)
     if vectorize or not (is_possible and grid.mesh and names):
+        peers = _VectorizedPeers()
         each = jax.vmap(
-            lambda parts: function(_VectorizedPeers(), parts),
-            axis_name=_AXIS,
-            axis_size=grid.size(names),
+            lambda parts: function(peers, parts), axis_name=_AXIS, axis_size=grid.size(names)
         )
-        return each(list(stacks))
+        with vectorized.over(Stacks(lambda f, *xs: f(*jax.lax.all_gather(xs, _AXIS)), peers.own)):
+            return each(list(stacks))
 
     def on_device(*entries: Tensor) -> list[Tensor]:
         return [x[None] for x in function(manual.ManualPeers(names), [x[0] for x in entries])]

@@ -9,12 +9,13 @@ import tensorflow as tf
 
 from ...sharding import EngineError
 from ..aliases import Function
+from ..attention import Stacks, vectorized
 from ..grids import Collective, Grid
 from ..scopes import OnDevice
 from . import _compat
 from .graphs import LOOPS, Graphs
 
-_COLLECTIVE = "kd_collective"
+COLLECTIVE = "kd_collective"
 
 # DTensor would lay the vectorised ops out by itself, and it gets some wrong.
 MAPS_SHARDED = False
@@ -36,7 +37,7 @@ class _VectorizedPeers:
             result = self._across(lambda stack: collective.on_stack(stack), value)
             return result if collective.is_shared else self.own(result), backward
 
-        with tf.name_scope(_COLLECTIVE):
+        with tf.name_scope(COLLECTIVE):
             return exchanged(tensor)
 
     def own(self, stack: tf.Tensor) -> tf.Tensor:
@@ -95,13 +96,14 @@ def _vectorized(
     def body(index: tf.Tensor, across: Callable[..., tf.Tensor]) -> list[tf.Tensor]:
         peers = _VectorizedPeers(index, across)
         before, known = len(graph.get_operations()), Graphs()
-        results = function(peers, [peers.own(stack) for stack in stacks])
+        with vectorized.over(Stacks(across, peers.own, graph)):
+            results = function(peers, [peers.own(stack) for stack in stacks])
         added = graph.get_operations()[before:]
         inner = [x for op in added for called in known.called(op) for x in known.all_ops(called)]
         for op in (*added, *inner):
             if op.type in LOOPS:  # its gradient would fail
                 raise _Unvectorizable("a loop")
-            if differentiated and _compat.has_custom_gradient(op) and _COLLECTIVE not in op.name:
+            if differentiated and _compat.has_custom_gradient(op) and COLLECTIVE not in op.name:
                 raise _Unvectorizable("a custom gradient")  # which would be dropped
         shapes.extend(result.shape for result in results)
         return results

@@ -50,6 +50,11 @@ def equation_of(tracer: Any) -> tuple[Any, int] | None:
     return equation, next(n for n, v in enumerate(equation.outvars) if v is tracer.val)
 
 
+def is_differentiated_in_vmap(tensor: Any) -> bool:
+    """Whether the code inside a `vmap` is taking a derivative through a vectorised value."""
+    return hasattr(getattr(tensor, "primal", None), "batch_dim")
+
+
 def has_tpus() -> bool:
     """Looks at the PCI bus, and starts nothing."""
     return hardware_utils.num_available_tpu_chips_and_device_id()[0] > 0
