@@ -170,7 +170,9 @@ def traffic_rows():
 
 
 def large_rows():
-    got = measured("llama", (80, 64, 8192, 28672), 64, {"fsdp": 8, "tensor": 8, "remat": True} | LARGE)
+    got = measured(
+        "llama", (80, 64, 8192, 28672), 64, {"fsdp": 8, "tensor": 8, "remat": True} | LARGE
+    )
     figure = f"{got['memory'] / GIB:.1f} GiB (estimated: {got['estimate'] / GIB:.1f})"
     show("Llama 70B, 64 rows of 8,192 tokens, `fsdp=8, tensor=8`", figure, "≤ 72")
 
@@ -190,7 +192,11 @@ def parts_rows():
 def speed_rows():
     rounds = [[measured("accumulation", name) for name in ("ours", "stock")] for _ in range(3)]
     ratio = statistics.median(ours / stock for ours, stock in rounds)
-    show("Run on four CPUs: speed of 4 micro-batches over Keras's accumulation", f"{ratio:.2f}", "≥ 1")
+    show(
+        "Run on four CPUs: speed of 4 micro-batches over Keras's accumulation",
+        f"{ratio:.2f}",
+        "≥ 1",
+    )
 
 
 LARGE = {"sequence_parallel": True}

@@ -58,7 +58,7 @@ class Costs:
         grid = self._grid = options.grid
         self._batch, self._model = grid.batch, grid.model
         self._b, self._m = grid.parts(grid.batch), grid.parts(grid.model)
-        self._row_parts = _row_parts(options.problem, self._b)
+        self._row_parts, self._parts = _row_parts(options.problem, self._b), options.problem.parts
 
         # Whether gradients stay whole until an all-reduce at their deadline, which copies them.
         self._sums_last = not profile.reduce_scatter
@@ -111,8 +111,10 @@ class Costs:
             if over and node.feeds and self._sums_last:
                 column.held.append(Held(GRADIENTS, partial, unit.held[SUMMING]))
         column.flops += flops * count
-        column.seconds += count * (
-            flops / self.profile.flops + moved / self.profile.memory_bandwidth
+        column.seconds += (
+            count
+            * self._parts
+            * (flops / self.profile.flops + moved / self.profile.memory_bandwidth)
         )
 
     def _charge_weight(self, column: Column, unit: Unit, storage: Storage) -> None:
@@ -123,6 +125,8 @@ class Costs:
         if unit.node.kind is Kind.WEIGHT:
             column.held.append(Held(WEIGHTS, count * size / pieces))
             column.held.append(Held(SLOTS, count * weight.slot_bytes / of_slots))
+            if weight.gradients and self._parts > 1:  # their sums over the micro-batches
+                column.held.append(Held(GRADIENTS, count * size / of_gradient))
             return
         local, sums = size / parts(grid, storage.layout, self._model), self._sums[weight.key]
         unsummed = size if any(node.forced for node in sums) else local
@@ -146,9 +150,10 @@ class Costs:
                 self._send(column, "all-reduce", self._batch, local, weight.path, count, True)
                 column.held.append(Held(GRADIENTS, local, unit.held[SUMMING]))
         column.held.append(Held(GRADIENTS, held, unit.held[UNSUMMED]))
-        column.held.append(Held(GRADIENTS, size / of_gradient, unit.held[SUMMED]))
+        if self._parts == 1:
+            column.held.append(Held(GRADIENTS, size / of_gradient, unit.held[SUMMED]))
         if of_slots > pieces:
-            self._send(column, "all-gather", self._batch, local, weight.path, count)
+            self._send(column, "all-gather", self._batch, local / self._parts, weight.path, count)
 
     def _is_table(self, storage: Storage) -> bool:
         """Whether XLA would look up the whole batch's rows on each device, and sum them."""
@@ -169,7 +174,7 @@ class Costs:
 
         `size` is the array that the devices along `axes` hold between them, as on a ring.
         """
-        members = self._grid.parts(axes)
+        members, count = self._grid.parts(axes), count * self._parts
         if members == 1:
             return
         rounds = {"all-reduce": 2, "all-to-all": 1 / members}.get(op, 1)
@@ -247,14 +252,15 @@ class Costs:
             assert option.storage is not None
             column, layout = self.columns[number], option.storage.layout
             local = size / parts(self._grid, layout, self._model)
-            scattered = parts(self._grid, layout, self._batch) > 1
+            over = tuple(n for n in self._grid.storing if parts(self._grid, layout, [n]) > 1)
+            scattered = bool(over)
             for use in flow.uses if self._is_table(option.storage) else ():
                 if use.node.kind is Kind.LOOKUP:
                     rows = use.node.outputs[0].tensor.bytes
                     self._send(column, "all-reduce", self._batch, rows, node.layer, count)
                     scattered &= len(flow.uses) > 1
             if scattered:
-                self._send(column, "all-gather", self._batch, local, node.layer, count)
+                self._send(column, "all-gather", over, local, node.layer, count)
             if scattered or is_cast:
                 column.held.append(Held(GATHERED, local, flow.used))
 

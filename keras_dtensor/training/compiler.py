@@ -147,6 +147,7 @@ def compile_step(plan: Plan, structure: Structure, given: Given, *, dry: bool = 
         try:
             if placements.in_stages:
                 batch, unsplit = _in_stages(plan, structure, batch), "placed layers"
+            heads.cut = batch.cut
             with _compat.without_stock_distribution():
                 program = backends.current().compile(function, batch, cells, plan.engine)
             batch = dataclasses.replace(batch, sample=())

@@ -167,10 +167,15 @@ def _step(model: keras.Model, batch: tuple[Any, ...]) -> Given:
             with _compat.pending_hidden():
                 _compat.build_loss_and_metrics(model, building.symbolic(batch))
         task = Task(kind, lambda data: backend.step(model, kind, data))
-        return task, *trees.split(batch if len(batch) > 1 else batch[0], trees.to_host)
+        return task, *trees.split(
+            batch if len(batch) > 1 or isinstance(batch[0], list | tuple) else batch[0],
+            trees.to_host,
+        )
 
 
 def _trace(model: keras.Model, given: Given, own: Plan, rows: int | None) -> Problem:
     laid_out = {layer_of(key) for key, _ in own.outputs}
     with _compat.outside_stateless_scope():
-        return tracing.trace_step(model, given, own.engine, laid_out, tracing.parts_of(own, rows))
+        return tracing.trace_step(
+            model, given, own.engine, laid_out, own.mesh.size, tracing.parts_of(own, rows)
+        )

@@ -97,7 +97,9 @@ class ModelState:
 
     def trace_step(self, given: Given, laid_out: Collection[str], parts: int = 1) -> Problem:
         with self.policy(self.structure, self.distribution).scope():
-            return tracing.trace_step(self.model, given, self.engine, laid_out, parts)
+            return tracing.trace_step(
+                self.model, given, self.engine, laid_out, self.plan.mesh.size, parts
+            )
 
     def find_blocks(self, given: Given) -> bool:
         """Find what to recompute, if that is asked for. Returns whether it was."""

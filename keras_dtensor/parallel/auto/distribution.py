@@ -173,7 +173,7 @@ def estimated(plan: Plan, problem: Problem, profile: DeviceProfile) -> Plan:
     fixed = _constrained(problem, plan, plan.placements)
     # Only with sequence parallelism does the step lay out outputs that the plan does not list.
     fixed = dataclasses.replace(fixed, whole=True, constrains=plan.options.sequence_parallel)
-    search = _search(fixed, [Grid(plan.mesh, plan.batch_axes)], profile)
+    search = _search(fixed, _grids_of(plan), profile)
     outdated = plan.estimate.repeated if plan.estimate else ()
     return dataclasses.replace(
         plan,
@@ -181,6 +181,15 @@ def estimated(plan: Plan, problem: Problem, profile: DeviceProfile) -> Plan:
         estimate=search.estimate(plan.remat).estimate,
         compiled=None,
     )
+
+
+def _grids_of(plan: Plan) -> list[Grid]:
+    """Of axes that split different dimensions of the weights, an op is taken to use one set."""
+    others = Grid(plan.mesh, plan.batch_axes).model
+    used = [p.layout.axes for p in plan.placements] + [axes for _, axes in plan.outputs]
+    sets = dict.fromkeys(frozenset(names_in(axis)) & set(others) for axes in used for axis in axes)
+    idle = [tuple(name for name in others if name not in own) for own in sets if own]
+    return [Grid(plan.mesh, plan.batch_axes, own) for own in idle or [()]]
 
 
 def blocks_of(problem: Problem) -> tuple[str, ...]:
