@@ -8,17 +8,20 @@ NEWEST_PYTHON ?= python3.13
 NEWEST := $(VENV)-newest
 # JAX's CUDA compiler, in a folder of its own so that the other tests don't load it.
 CUDA := $(VENV)/cuda
+# PyTorch, transformers and PEFT, which tests load exports with in a process of their own.
+TRANSFORMERS := $(VENV)/transformers
 # Says on which engine `test-drawn` runs each test.
 DRAW ?= $(shell git rev-parse HEAD)
 PYTEST := $(BIN)/python -m pytest --quiet
 
 # The tests, in groups that don't overlap.
+marks.backbones := backbones
 marks.cuda := cuda
 marks.examples := examples
 marks.hosts := hosts
 marks.kills := kills
 marks.sweep := sweep
-marks.plain := not (examples or hosts or kills or sweep or gpu or cuda or inside_job)
+marks.plain := not (examples or hosts or kills or sweep or backbones or gpu or cuda or inside_job)
 environment.cuda := JAX_PLATFORMS=cpu PYTHONPATH=$(abspath $(CUDA))
 options.examples := --timeout 3000
 options.kills := --timeout 3000 -rP
@@ -27,10 +30,10 @@ options.kills := --timeout 3000 -rP
 # backend at import. They share stock Keras's results through a new folder.
 run = references=$$(mktemp -d) && trap 'rm -r "$$references"' EXIT && TEST_REFERENCES=$$references \
 	$(MAKE) --no-print-directory --keep-going --jobs=$1 --output-sync ONLY='$3' \
-	$(foreach group,$2,$(if $(filter cuda,$(group)),group-jax.cuda,$(ENGINES:%=group-%.$(group))))
+	$(foreach group,$2,$(if $(filter cuda backbones,$(group)),group-jax.$(group),$(ENGINES:%=group-%.$(group))))
 
 .PHONY: demo test test-all test-drawn test-newest test-examples test-hosts test-kills test-cuda \
-	test-gpu gpu-report sweep fuzz lint benchmarks
+	test-gpu gpu-report sweep sweep-backbones fuzz lint benchmarks
 
 demo: $(VENV)/.$(KERAS_BACKEND)
 	KERAS_BACKEND=$(KERAS_BACKEND) $(BIN)/python examples/demo.py
@@ -39,20 +42,25 @@ test: $(VENV)/.dev
 	$(call run,3,plain,core)
 
 # Two at once, since some tests start several processes and hold them to time limits.
-test-all: $(VENV)/.dev $(CUDA)/.done
-	$(call run,2,plain hosts examples sweep kills cuda)
+test-all: $(VENV)/.dev $(CUDA)/.done $(TRANSFORMERS)/.done
+	$(call run,2,plain hosts examples sweep backbones kills cuda)
 
-test-drawn: $(VENV)/.dev $(CUDA)/.done
+test-drawn: $(VENV)/.dev $(CUDA)/.done $(TRANSFORMERS)/.done
 	$(call run,2,examples plain hosts cuda sweep,drawn and not core)
 
 test-examples test-hosts test-kills: test-%: $(VENV)/.dev
 	$(call run,2,$*)
+
+test-examples: $(TRANSFORMERS)/.done
 
 test-cuda: $(VENV)/.dev $(CUDA)/.done
 	$(call run,1,cuda)
 
 sweep: $(VENV)/.dev
 	$(call run,3,sweep)
+
+sweep-backbones: $(VENV)/.dev
+	$(call run,1,backbones)
 
 test-newest: $(NEWEST)/.test
 	$(call run,3,plain,core) PYTEST='$(NEWEST)/bin/python -m pytest --quiet'
@@ -90,6 +98,7 @@ benchmarks: $(VENV)/.benchmarks $(CUDA)/.done
 	$(BIN)/python benchmarks/embeddings.py
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/checkpoints.py
+	$(BIN)/python benchmarks/hugging_face.py
 	$(BIN)/python benchmarks/relayout.py
 	$(BIN)/python benchmarks/planner.py
 
@@ -104,6 +113,12 @@ $(addprefix $(VENV)/.,jax tensorflow dev benchmarks): $(VENV)/.%: pyproject.toml
 # Compiling needs only these few of the wheels that the cuda extra brings.
 $(CUDA)/.done: constraints.txt | $(BIN)/pip
 	$(INSTALL) --no-deps --upgrade --target $(CUDA) jax-cuda12-pjrt jax-cuda12-plugin nvidia-cuda-nvcc-cu12
+	touch $@
+
+# About 1 GB where pip finds PyTorch's CPU build, and several with its CUDA build.
+$(TRANSFORMERS)/.done: constraints.txt | $(BIN)/pip
+	rm -rf $(TRANSFORMERS)
+	$(INSTALL) --no-compile --target $(TRANSFORMERS) torch transformers peft
 	touch $@
 
 $(NEWEST)/.test: pyproject.toml constraints-newest.txt
