@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import pathlib
 import re
 import warnings
 
@@ -14,7 +15,7 @@ from ..backends.aliases import DTypeLike
 from ..parallel.distributions import Distribution
 from ..sharding import Plan
 from ..training import api as training
-from . import directory, divergence, manifest, restoring, snapshot, writing
+from . import directory, divergence, manifest, restoring, snapshot, tensor_files, writing
 from .errors import DamagedError
 from .reading import Checkpoint, Reader
 from .storage import Folder, Listing
@@ -85,7 +86,8 @@ def restore(
 
     Args:
         model: A built `keras.Model`.
-        path: A checkpoint, a callback's directory, a `.safetensors` file or a `.weights.h5` file.
+        path: A checkpoint, a callback's directory, a `.weights.h5` file, or safetensors: one file,
+            an index of shards, or a folder that has either, as from `export_to_transformers`.
         distribution: Is given to the model first.
         step: In a callback's directory: a step's number, or "best". By default the newest that has
             not diverged.
@@ -106,7 +108,13 @@ def restore(
     if not _compat.has_weights_or_needs_none(model):
         raise ValueError(f"{model.name} has no weights yet. Build it, or call it on a batch.")
     text = os.fspath(path)
-    if not (text.endswith((".safetensors", ".weights.h5")) and not os.path.isdir(text)):
+    local = pathlib.Path(os.path.expanduser(text))
+    is_h5 = text.endswith(".weights.h5") and not os.path.isdir(local)
+    tensors = tensor_files.find(local)
+    if not is_h5:
+        kind = {"its format": "safetensors" if tensors else "not safetensors"}
+        cluster.agree("the checkpoint", kind, "Give every process the same, shared, path.")
+    if not (tensors or is_h5):
         found = directory.candidates(Folder(path), step)
         arrays = found[0].manifest.arrays
         facts = {"its data": arrays[-1].path if arrays else None}
@@ -116,12 +124,13 @@ def restore(
     from . import foreign
 
     if step is not None:
-        raise ValueError(f"{text} is one file of weights. Leave step= out.")
-    if not os.path.isfile(text := os.path.expanduser(text)):
+        raise ValueError(f"{text} is one set of weights. Leave step= out.")
+    if "://" in text or not (tensors or local.is_file()):
         raise FileNotFoundError(f"there is no file {text}. Give a path on a local disk.")
-    if text.endswith(".safetensors"):
-        origin = foreign.Safetensors(text, model)
+    if tensors:
+        origin = foreign.open_safetensors(tensors, model)
         return restoring.restore(model, origin, distribution, strict, weights_only=True)
+    text = str(local)
     left = foreign.rehearse_h5(model, text, strict)
     if distribution is not None:
         training.distribute(model, distribution)

@@ -4,57 +4,61 @@ from __future__ import annotations
 
 import collections
 import json
+import pathlib
+from collections.abc import Mapping
 from typing import Any
 
 import keras
-import numpy as np
-import safetensors
 
-from ..sharding import blocks
 from ..sharding.layout import Index
 from ..variables.scopes import bare_path
 from ..variables.structure import walk
 from ..variables.variable import shape_of
-from .errors import CheckpointError
-from .exporting import DTYPES, KEYS, LAYERS
+from . import tensor_files
+from .exporting import KEYS, LAYERS
+from .hugging_face import importing
 from .manifest import Manifest, Variable, parse_layers
-from .reading import Pending
+from .reading import Pending, in_every_process
+from .restoring import Origin
+
+
+def open_safetensors(path: pathlib.Path, model: keras.Model) -> Origin:
+    """A file, or an index and its shards, with Keras's names or those of transformers."""
+
+    def opened() -> Origin:
+        files = tensor_files.open_all(path)
+        return importing.recognise(path, files, model) or Safetensors(path, files, model)
+
+    return in_every_process("opening safetensors", opened)
 
 
 class Safetensors:
-    """A file seen as a checkpoint of weights. Unless it is our export, they are found by path."""
+    """Files seen as a checkpoint of weights. Unless it is our export, they are found by path."""
 
-    def __init__(self, path: str, model: keras.Model) -> None:
-        self._path = path
-        try:
-            self._file = safetensors.safe_open(path, "numpy")
-        except safetensors.SafetensorError as error:
-            raise CheckpointError(f"{path} is not a whole safetensors file ({error}).") from None
-        metadata = self._file.metadata() or {}
+    def __init__(
+        self, path: pathlib.Path, files: Mapping[str, tensor_files.File], model: keras.Model
+    ) -> None:
+        self._path, self._files = path, files
+        metadata = next((file.metadata for file in files.values()), {})
         keys = json.loads(metadata[KEYS]) if KEYS in metadata else _keys_by_path(model)
-        dtypes = {theirs: ours for ours, theirs in DTYPES.items()}
         self._names: dict[str, str] = {}
         variables = []
-        for name in self._file.offset_keys():
-            tensor, key = self._file.get_slice(name), keys.get(name, name)
+        for name, file in files.items():
+            (shape, dtype), key = file.spec(name), keys.get(name, name)
             key = name if key in self._names else key  # a second name for one weight is an extra
-            dtype = dtypes.get(tensor.get_dtype())
-            if dtype is None:
-                raise CheckpointError(f"{name} in {path} has the type {tensor.get_dtype()}.")
             self._names[key] = name
             shown = name.removesuffix(f"@{key}")
-            variables.append(Variable(key, shown, "weight", tuple(tensor.get_shape()), dtype))
+            variables.append(Variable(key, shown, "weight", shape, dtype.name))
         layers = json.loads(metadata.get(LAYERS, "null"))
         self.manifest = Manifest(variables, [], {}, layers=layers and parse_layers(layers))
 
     def __str__(self) -> str:
-        return self._path
+        return str(self._path)
 
     def start(self, variable: Variable, where: Index) -> Pending:
         name = self._names[variable.key]
-        if 0 in blocks.extent(where):
-            return np.empty(blocks.extent(where), variable.dtype).view
-        return (self._file.get_slice(name)[where] if where else self._file.get_tensor(name)).view
+        tensor = self._files[name].get_tensor(name)
+        return tensor_files.copy_block(tensor, where, tensor.dtype).view
 
 
 def _keys_by_path(model: keras.Model) -> dict[str, str]:

@@ -22,12 +22,17 @@ from ..backends.storage.transfer import Scattered
 from ..sharding import Layout, LayoutError, blocks, native
 from ..sharding.blocks import Source
 from ..sharding.layout import Index, Shape, as_layout
-from . import initializers
+from . import heap, initializers
 
 # On a variable: the axes given as `layout=` when it was made.
 OWN_AXES = "_dtensor_axes"
 # On a sharded variable: the distribution that placed it, as an `Origin`.
 ORIGIN = "_dtensor_origin"
+
+# Set while a new model is loaded, whose values nobody would miss if that failed.
+loading = context.Local(False)
+
+_CHECKSUM_SIZE = _TRIMMED_BYTES = 2**20
 
 _OPERATORS = (
     "getitem neg pos abs invert round eq ne lt le gt ge add radd sub rsub mul rmul truediv "
@@ -115,9 +120,12 @@ class Variable(_compat.StoredElsewhere):
                 f"{self.cell.shape}. Give the whole value, not a shard."
             )
         if cluster.size() > 1:
-            given = None if isinstance(source, Scattered) else source(blocks.whole(shape))
-            checksum = "" if given is None else f" with checksum {transfer.digest(given):08x}"
+            is_whole = not isinstance(source, Scattered)
+            checksum = f" with checksum {_checksum(shape, source):08x}" if is_whole else ""
             cluster.announce(f"assigning a value of shape {shape}{checksum}")
+        if loading.value and isinstance(value, np.ndarray):
+            refill(self, source)
+            return
         with tensors.off_mesh():
             self.cell.write(source)
 
@@ -218,6 +226,15 @@ def move(variable: keras.Variable, layout: Layout) -> None:
         start_from_initializer(variable, layout, _compat.pending_initializer(variable))
 
 
+def refill(variable: keras.Variable, source: Source) -> None:
+    """Give a sharded variable a new value, freeing the old one first. If this fails it has none."""
+    variable.cell.retire()
+    if bytes_of(variable) >= _TRIMMED_BYTES:
+        heap.trim()
+    with tensors.off_mesh():
+        _attach(variable, variable.layout, source)
+
+
 def start_from_value(variable: keras.Variable, layout: Layout, value: ArrayLike) -> None:
     shape, source = _read(value, dtype_of(variable))
     _attach(variable, layout, transfer.as_in_process_0(shape, dtype_of(variable), source))
@@ -258,6 +275,16 @@ def _sharded_class(plain: type) -> type:
     if plain is keras.Variable:
         return Variable
     return type(plain.__name__, (plain, Variable), {"_plain_class": plain})
+
+
+def _checksum(shape: Shape, source: Source) -> int:
+    """Taken a few rows at a time, so that there is no second copy of the value."""
+    whole = blocks.whole(shape)
+    if math.prod(shape) <= _CHECKSUM_SIZE:
+        return transfer.digest(source(whole))
+    rows = max(1, _CHECKSUM_SIZE // math.prod(shape[1:]))
+    parts = (slice(start, min(start + rows, shape[0])) for start in range(0, shape[0], rows))
+    return transfer.digest(np.array([transfer.digest(source((p, *whole[1:]))) for p in parts]))
 
 
 def _read(value: ArrayLike, dtype: np.dtype) -> tuple[Shape, Source]:

@@ -1,0 +1,100 @@
+"""Keras's LoRA factors as those of PEFT, and back.
+
+Keras gives each attention head its own first factor, and all heads share the second. PEFT has two
+plain matrices, so there the rank is Keras's times the heads, and the second is block-diagonal.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...backends.protocols import Spec
+from ...variables.variable import shape_of
+from .families import Lora, Part, Tensor
+
+FOLDER, CONFIG, WEIGHTS = "adapter", "adapter_config.json", "adapter_model.safetensors"
+DTYPE = np.dtype("float32")
+
+
+class _Place(NamedTuple):
+    """Where a part's factors lie in PEFT's matrices, and the order of its first factor there."""
+
+    lora: Lora
+    order: tuple[int, ...]
+    heads: int
+    ranks: slice
+    outputs: slice
+
+
+class Adapter:
+    """The adapter of one tensor that has LoRA."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.module = tensor.name.removesuffix(".weight")
+        self.names = [f"base_model.model.{self.module}.lora_{side}.weight" for side in "AB"]
+        self._places: list[_Place] = []
+        self.rank = self._outputs = 0
+        for part in tensor.parts:
+            outputs, inputs = _sides(part)
+            span = slice(self._outputs, self._outputs + part.size(outputs))
+            self._outputs, self._inputs = span.stop, part.size(inputs)
+            if part.lora:
+                heads = part.size(outputs[:-1])
+                ranks = slice(self.rank, self.rank + heads * part.lora.b.shape[0])
+                self._places.append(_Place(part.lora, outputs + inputs, heads, ranks, span))
+                self.rank = ranks.stop
+        self.loras = [place.lora for place in self._places]
+
+    @property
+    def specs(self) -> dict[str, Spec]:
+        shapes = (self.rank, self._inputs), (self._outputs, self.rank)
+        return {name: Spec(shape, DTYPE) for name, shape in zip(self.names, shapes, strict=True)}
+
+    def matrices(self, factors: list[list[np.ndarray]]) -> list[np.ndarray]:
+        """PEFT's two, from the values of each of `loras`. The scale goes into the second."""
+        down, up = (np.zeros(*spec) for spec in self.specs.values())
+        for place, (a, b) in zip(self._places, factors, strict=True):
+            down[place.ranks] = a.transpose(place.order).reshape(-1, self._inputs)
+            second = place.lora.scale * b.T.astype(DTYPE)
+            up[place.outputs, place.ranks] = np.kron(np.eye(place.heads, dtype=DTYPE), second)
+        return [down, up]
+
+    def factors(self, down: np.ndarray, up: np.ndarray) -> list[list[np.ndarray]] | None:
+        """The inverse of `matrices`, or None if Keras's factors can't make these two."""
+        if [down.shape, up.shape] != [spec.shape for spec in self.specs.values()]:
+            return None
+        found = []
+        for lora, order, _, ranks, outputs in self._places:
+            a = down[ranks].reshape([shape_of(lora.a)[d] for d in order])
+            b = up[outputs, ranks].T[: lora.b.shape[0], : lora.b.shape[1]] / lora.scale
+            found.append([a.transpose(np.argsort(order)), b])
+        return found if np.allclose(self.matrices(found)[1], up, atol=0, equal_nan=True) else None
+
+
+def _sides(part: Part) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """A kernel's output dimensions, among which is its last, and its input dimensions."""
+    is_last = len(part.order) - 1 in part.rows
+    return (part.rows, part.columns) if is_last else (part.columns, part.rows)
+
+
+def of(tensors: list[Tensor]) -> Iterator[Adapter]:
+    return (Adapter(tensor) for tensor in tensors if any(part.lora for part in tensor.parts))
+
+
+def config(adapters: list[Adapter], family: str) -> dict[str, Any]:
+    ranks = {adapter.module: adapter.rank for adapter in adapters}
+    most = max(ranks.values())
+    others = {module: rank for module, rank in ranks.items() if rank != most}
+    return {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "target_modules": list(ranks),
+        "r": most,
+        "lora_alpha": most,
+        "rank_pattern": others,
+        "alpha_pattern": others,
+        "fan_in_fan_out": family == "gpt2",
+    }

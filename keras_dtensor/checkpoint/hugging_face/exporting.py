@@ -1,0 +1,243 @@
+"""`kd.export_to_transformers`."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import os
+import pathlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import numpy as np
+
+from ... import _compat, cluster
+from ...backends.aliases import DTypeLike
+from ...backends.protocols import Spec
+from ...sharding.sizes import parse_bytes
+from ...training import api as training
+from ...variables.variable import dtype_of, is_sharded
+from .. import manifest, tensor_files, writing
+from . import adapters, configs, families, gathering, origins, staging, tokenizing
+from .families import Tensor
+
+# A slab has a 32nd of the values of the largest tensor, within these bounds.
+SLAB_SIZES = 2**16, 2**23
+_DTYPES = ("float32", "bfloat16", "float16")
+_GENERATION = "generation_config.json"
+_TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+# Transformers refuses a file without this.
+_METADATA = {"format": "pt"}
+
+# Something for process 0 to do, once all processes have sent it what that needs.
+Work = Callable[[], object]
+
+
+def export_to_transformers(
+    model: keras.Model,
+    path: str | os.PathLike[str],
+    *,
+    merge_lora: bool = True,
+    dtype: DTypeLike = None,
+    max_shard_size: int | str = "5GB",
+    tokenizer: Any = None,
+) -> None:
+    """Write a KerasHub language model as a folder that Hugging Face's transformers loads.
+
+    Every process calls this, and process 0 writes, a part of one variable at a time.
+
+    Args:
+        model: A Llama, Mistral, Qwen 2 or 3, Gemma 1, 2 or 3, or GPT-2: a `CausalLM` or a backbone.
+        path: A local folder. A model that is there stays whole until this one is written.
+        merge_lora: Whether LoRA is added into the weights, or goes to `adapter/` in PEFT's format.
+        dtype: "float32", "bfloat16" or "float16". By default that of the model's variables.
+        max_shard_size: Of a file, in bytes or as in "5GB" or "500MiB". No tensor is split.
+        tokenizer: A KerasHub tokenizer, or a folder or "hf://" name whose tokenizer is copied. By
+            default that of the model's preprocessor, or else of the preset of its weights.
+
+    Example:
+
+    ```python
+    import keras_hub
+
+    with kd.FullySharded().scope():
+        backbone = keras_hub.models.GPT2Backbone(64, 1, 2, hidden_dim=8, intermediate_dim=32)
+    kd.export_to_transformers(backbone, "tuned/", dtype="bfloat16")
+    ```
+    """
+    training.require_model(model)
+    if "://" in os.fspath(path):
+        raise ValueError(f"can't export to {path}. Export to a local folder, and upload that.")
+    if not isinstance(merge_lora, bool | np.bool_):
+        raise TypeError(f"merge_lora is True or False; got {merge_lora!r}.")
+    limit, backbone = parse_bytes(max_shard_size, "max_shard_size"), families.backbone_of(model)
+    family = _family(backbone)
+    config = configs.config_of(backbone, family)
+    tensors = _tensors(model, family, merge_lora)
+    chosen = _dtype(dtype) or dtype_of(tensors[0].parts[0].variable)
+    choice = tokenizing.choose(model, tokenizer)
+    facts = {
+        tensor.name: (tensor.shape, [bool(p.lora) for p in tensor.parts]) for tensor in tensors
+    }
+    options = {"merge_lora": merge_lora, "dtype": chosen, "max_shard_size": limit}
+    cluster.agree("the export", options | facts, "Make the same call in every process.")
+
+    token = writing.new_token("kd.export_to_transformers")
+    folder = staging.Staging(pathlib.Path(path).expanduser(), token)
+    config |= dict.fromkeys(("dtype", "torch_dtype"), chosen.name)
+    replaced = [_GENERATION]
+
+    def describe() -> None:
+        files = _descriptions(config, choice, origins.of(tensors[0].parts[0].variable))
+        if files.keys() & tokenizing.FILES:
+            replaced.extend(tokenizing.FILES)
+        for name, data in files.items():
+            folder.append(name, data)
+
+    steps = itertools.chain(
+        [folder.begin, describe],
+        _weights(folder, tensors, chosen, limit, merge_lora),
+        () if merge_lora else _adapter(folder, tensors, family),
+        [lambda: folder.commit(replaced)],
+    )
+    try:
+        # All hear how each step went, so that none is left waiting to send the next slab.
+        for number, work in enumerate(steps):
+            writing.in_process_0(f"{token} export {number}", work)
+    finally:
+        if cluster.rank() == 0:
+            folder.discard()
+    cluster.exchange(f"{token} exported")
+
+
+def _dtype(dtype: DTypeLike) -> np.dtype | None:
+    if dtype is None:
+        return None
+    name = getattr(dtype, "name", None) or getattr(dtype, "__name__", dtype)
+    if name not in _DTYPES:
+        raise ValueError(f"dtype is one of {', '.join(_DTYPES)}, or None; got {dtype!r}.")
+    return manifest.dtype(str(name))
+
+
+def _family(backbone: keras.Model) -> str:
+    if (family := families.family_of(backbone)) is None:
+        raise ValueError(
+            f"can't export a {type(backbone).__name__} to transformers. The families are Llama, "
+            "Mistral, Qwen 2 and 3, Gemma 1, 2 and 3, and GPT-2, as KerasHub builds them. Any "
+            "model can be written with kd.save, and turned into safetensors with "
+            "`keras-dtensor checkpoint export`."
+        )
+    return family
+
+
+def _tensors(model: keras.Model, family: str, merge_lora: bool) -> list[Tensor]:
+    """Raises unless they hold all of the model."""
+    backbone = families.backbone_of(model)
+    if layer := families.quantized_layer(backbone):
+        raise ValueError(
+            f"can't export {model.name}: {layer.name} is quantised ({layer.quantization_mode}), "
+            "and transformers can't compute as Keras's quantised layers do. Export the model "
+            "that was not quantised. If LoRA was trained on this one, move it there with "
+            "backbone.save_lora_weights and load_lora_weights."
+        )
+    tensors = families.tensors_of(backbone, family)
+    covered = set(map(id, families.variables_in(tensors)))
+    if left := [weight.path for weight in model.weights if id(weight) not in covered]:
+        raise ValueError(
+            f"can't export {model.name}: the language model of transformers has no place for "
+            f"{', '.join(left[:5])}. To leave a head out, export model.backbone."
+        )
+    if any(not is_sharded(weight) and _compat.is_valueless(weight) for weight in model.weights):
+        raise ValueError(
+            f"{model.name} was made in kd.weightless() and has no values. Restore some first."
+        )
+    if not merge_lora and tensors[0].parts[0].lora:
+        raise ValueError(
+            f"can't export the LoRA of {backbone.token_embedding.name} as an adapter, since PEFT "
+            "would not apply it to a tied head. Use merge_lora=True."
+        )
+    return tensors
+
+
+def _descriptions(
+    config: configs.Config, choice: tokenizing.Choice, preset: str | None
+) -> dict[str, bytes]:
+    """Every file but the weights. The model's own preset knows what KerasHub does not keep."""
+    files, copied = tokenizing.files(choice, preset)
+    original = origins.read_json(preset or copied, staging.CONFIG)
+    if "max_position_embeddings" in original.keys() & config.keys():
+        config = config | {"max_position_embeddings": original["max_position_embeddings"]}
+    # An id that lies outside the vocabulary is a converter's guess at another model.
+    ids = {
+        key: config[key] for key in _TOKEN_IDS if config.get(key, math.inf) < config["vocab_size"]
+    }
+    if isinstance(choice, keras.Layer):
+        ids = tokenizing.token_ids(choice)
+    theirs = origins.read_json(copied, staging.CONFIG)
+    ids = dict.fromkeys(_TOKEN_IDS) | ids | {k: theirs[k] for k in _TOKEN_IDS if k in theirs}
+    generation = {key: value for key, value in ids.items() if value is not None}
+    generation |= origins.read_json(copied, _GENERATION)
+    generation.pop("_from_model_config", None)
+    return files | {
+        _GENERATION: origins.as_json(generation),
+        staging.CONFIG: origins.as_json(config | ids),
+    }
+
+
+def _weights(
+    folder: staging.Staging, tensors: list[Tensor], dtype: np.dtype, limit: int, merge_lora: bool
+) -> Iterator[Work]:
+    specs = {tensor.name: Spec(tensor.shape, dtype) for tensor in tensors}
+    shards: list[list[Tensor]] = []
+    room = total = 0
+    for tensor in tensors:
+        if (size := tensor_files.size_of(specs[tensor.name])) > room:
+            shards.append([])
+            room = limit
+        shards[-1].append(tensor)
+        room, total = room - size, total + size
+    largest = max(math.prod(tensor.shape) for tensor in tensors)
+    slab_size = min(max(largest // 32, SLAB_SIZES[0]), SLAB_SIZES[1])
+
+    def write(name: str, tensor: Tensor, slab: Callable[[], np.ndarray]) -> None:
+        try:
+            with np.errstate(over="raise"):
+                values = slab().astype(dtype, order="C", copy=False)
+        except FloatingPointError:
+            raise ValueError(
+                f'{tensor.name} has values too large for {dtype}. Use dtype="bfloat16".'
+            ) from None
+        folder.append(name, tensor_files.as_bytes(values))
+
+    places = {}
+    for number, shard in enumerate(shards, 1):
+        name = f"model-{number:05}-of-{len(shards):05}.safetensors"
+        name = name if len(shards) > 1 else tensor_files.SINGLE
+        header = tensor_files.header({t.name: specs[t.name] for t in shard}, _METADATA)
+        yield functools.partial(folder.append, name, header)
+        for tensor in shard:
+            places[tensor.name] = name
+            for slab in gathering.slabs(tensor, merge_lora, slab_size):
+                yield functools.partial(write, name, tensor, slab)
+    if len(shards) > 1:
+        index = origins.as_json({"metadata": {"total_size": total}, "weight_map": places})
+        yield functools.partial(folder.append, tensor_files.INDEX, index)
+
+
+def _adapter(folder: staging.Staging, tensors: list[Tensor], family: str) -> Iterator[Work]:
+    if not (found := list(adapters.of(tensors))):
+        return
+    config, weights = (f"{adapters.FOLDER}/{n}" for n in (adapters.CONFIG, adapters.WEIGHTS))
+
+    def write(adapter: adapters.Adapter, factors: list[list[np.ndarray]]) -> None:
+        for matrix in adapter.matrices(factors):
+            folder.append(weights, tensor_files.as_bytes(matrix))
+
+    specs = {name: spec for adapter in found for name, spec in adapter.specs.items()}
+    yield functools.partial(folder.append, config, origins.as_json(adapters.config(found, family)))
+    yield functools.partial(folder.append, weights, tensor_files.header(specs, _METADATA))
+    for adapter in found:
+        factors = [[gathering.whole(lora.a), gathering.whole(lora.b)] for lora in adapter.loras]
+        yield functools.partial(write, adapter, factors)

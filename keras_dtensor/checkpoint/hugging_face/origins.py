@@ -1,0 +1,46 @@
+"""The Hugging Face preset that weights or a tokenizer came from, and its small files.
+
+KerasHub keeps neither a chat template nor the rule that splits words, so an export goes back.
+"""
+
+from __future__ import annotations
+
+import codecs
+import json
+import os
+import pathlib
+from typing import Any
+
+from . import _compat
+
+_PRESET = "_dtensor_preset"
+
+
+def remember(thing: object, preset: str) -> None:
+    vars(thing)[_PRESET] = os.path.abspath(preset) if os.path.isdir(preset) else preset
+
+
+def of(thing: object) -> str | None:
+    return vars(thing).get(_PRESET)
+
+
+def read(preset: str | None, name: str) -> bytes | None:
+    """None if the preset has no such file, or is a folder that is gone."""
+    if preset is None or (os.path.isabs(preset) and not os.path.isdir(preset)):
+        return None
+    try:
+        path = _compat.preset_file(preset, name)
+    except FileNotFoundError:
+        return None
+    return pathlib.Path(path).read_bytes().removeprefix(codecs.BOM_UTF8)
+
+
+def read_json(preset: str | None, name: str) -> dict[str, Any]:
+    try:
+        return json.loads(read(preset, name) or "{}")
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{name} in {preset} is not JSON ({error}). Repair it.") from None
+
+
+def as_json(value: Any) -> bytes:
+    return (json.dumps(value, indent=2, ensure_ascii=False) + "\n").encode()

@@ -1,0 +1,92 @@
+"""Makes KerasHub load a preset in little memory, and remember where it came from."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import zlib
+from typing import Any
+
+import keras
+import numpy as np
+
+from .. import cluster, patching
+from ..backends.aliases import Function
+from ..checkpoint import tensor_files
+from ..checkpoint.hugging_face import _compat, origins
+from ..parallel.distributions import active
+from ..patching import Patch
+from ..variables.variable import dtype_of, is_sharded, loading, refill, shape_of
+
+
+def notice_keras_hub() -> None:
+    """Patch KerasHub, if it is in use. It may be imported at any time, so each new model asks."""
+    if "keras_hub.models" not in sys.modules:
+        return
+    weights = _compat.weight_loader()
+    if not hasattr(weights.port_weight, "__wrapped__"):
+        patching.start(
+            [
+                Patch(weights, "get_tensor", _tensor_reader),
+                Patch(weights, "port_weight", _weight_porter),
+                Patch(_compat.preset_loader(), "load_tokenizer", _tokenizer_loader),
+                Patch(*_compat.keras_weights_loader(), _keras_loader),
+            ]
+        )
+
+
+def _tensor_reader(stock: Function) -> Function:
+    """The stock one keeps every page of every file in memory until the model is loaded."""
+
+    def get_tensor(self: Any, hf_weight_key: str) -> np.ndarray:
+        if active.value is not None:
+            _compat.open_files_with(self, tensor_files.File)
+        tensor = stock(self, hf_weight_key)
+        return tensor if tensor.flags.writeable else tensor.copy()
+
+    return get_tensor
+
+
+def _weight_porter(stock: Function) -> Function:
+    def port_weight(
+        self: Any, keras_variable: Any, hf_weight_key: str, hook_fn: Any = None
+    ) -> None:
+        if isinstance(keras_variable, keras.Variable):
+            origins.remember(keras_variable, self.preset)
+        if active.value is None or not is_sharded(keras_variable):
+            stock(self, keras_variable, hf_weight_key, hook_fn)
+            return
+        _compat.open_files_with(self, tensor_files.File)
+        shape = shape_of(keras_variable)
+        # Hooks mostly transpose and reshape, and what they return is still a view of the file.
+        value = type(self).get_tensor.__wrapped__(self, hf_weight_key)
+        value = np.asarray(hook_fn(value, list(shape)) if hook_fn else value)
+        if value.shape != shape:
+            raise ValueError(
+                f"{hf_weight_key} in {self.preset} gives the shape {value.shape}, but "
+                f"{keras_variable.path} has {shape}. Load it with the sizes of its own config."
+            )
+        # Each process reads only its shards, so a sample stands for the value.
+        sample = zlib.crc32(value.flat[:256].tobytes())
+        cluster.announce(f"loading {hf_weight_key} with checksum {sample:08x}")
+        dtype = dtype_of(keras_variable)
+        refill(keras_variable, functools.partial(tensor_files.copy_block, value, dtype=dtype))
+
+    return port_weight
+
+
+def _keras_loader(stock: Function) -> Function:
+    def load(self: Any, backbone: keras.Model) -> None:
+        with loading.set_to(True):
+            stock(self, backbone)
+
+    return load
+
+
+def _tokenizer_loader(stock: Function) -> Function:
+    def load_tokenizer(self: Any, *args: Any, **kwargs: Any) -> Any:
+        tokenizer = stock(self, *args, **kwargs)
+        origins.remember(tokenizer, self.preset)
+        return tokenizer
+
+    return load_tokenizer
