@@ -10,6 +10,7 @@ if not _is_command():  # the launcher starts at once, and needs no Keras backend
     from . import callbacks, embedding, layers, losses, scope  # type: ignore[attr-defined]
     from .checkpoint.api import restore, save
     from .checkpoint.errors import CheckpointError
+    from .checkpoint.hugging_face.exporting import export_to_transformers
     from .cluster import ClusterError
     from .data.rows import input_shard, per_process
     from .parallel.auto.distribution import AutoParallel
@@ -61,6 +62,7 @@ __all__ = [
     "default_mesh",
     "distribute",
     "embedding",
+    "export_to_transformers",
     "fetch_layout",
     "initialize",
     "input_shard",
