@@ -22,9 +22,8 @@ from ..aliases import Tree
 from ..execution import Executable, Feeder, Ports
 from ..protocols import Batch, Input, Listing, PureStep, Spec
 from ..storage.cell import Cell
-from . import _compat, arrays, constraints, debugging, hlo, hosts, micro_batches, rows
+from . import _compat, arrays, constraints, debugging, hlo, hosts, micro_batches, rows, settings
 from .arrays import pad, sharding
-from .settings import options
 from .stores import XlaStore
 
 # Enough to keep the devices busy, and few enough that Ctrl-C is prompt and memory is bounded.
@@ -115,7 +114,7 @@ class XlaProgram(Executable):
                 self.replicated.add("the forward pass (micro-batches run it twice, as rows meet)")
             constraints.apply(lowered, batch, [*changed, *kept] if self._is_whole else inputs)
             self._fingerprint = _digest(lowered) if cluster.job and self._is_whole else ""
-            self.compiled = lowered.compile(options(batch if self._is_whole else None))
+            self.compiled = settings.compiled(lowered, batch if self._is_whole else None)
         if ports.outputs is not None:
             keys = (port.key for port in ports.outputs)
             executor.chosen |= zip(keys, self.compiled.output_shardings[1], strict=True)

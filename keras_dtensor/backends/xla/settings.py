@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 
+import jax
+
 from ..protocols import Batch
 from . import targets
 from .arrays import devices
@@ -12,6 +14,16 @@ from .arrays import devices
 _GPU_OPTIONS = {"xla_gpu_enable_latency_hiding_scheduler": True}
 # For a program that will never run. They change its machine code, and no buffer or collective.
 _UNPOLISHED = {"xla_backend_optimization_level": 0, "xla_gpu_disable_gpuasm_optimizations": True}
+
+
+def compiled(lowered: jax.stages.Lowered, batch: Batch | None) -> jax.stages.Compiled:
+    try:
+        return lowered.compile(options(batch))
+    except jax.errors.JaxRuntimeError as error:
+        # A real GPU would try out other tiles, or give the product to cuBLAS.
+        if not targets.current.get() or "tile sizes" not in str(error):
+            raise
+        return lowered.compile(options(batch) | {"xla_gpu_enable_triton_gemm": False})
 
 
 def options(batch: Batch | None = None) -> dict[str, str | int]:

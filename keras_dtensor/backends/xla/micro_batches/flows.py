@@ -83,7 +83,7 @@ class Follower:
         """How to make only a part of a value that could be made whole, such as a dropout mask."""
         op = wanted.maker
         assert op is not None
-        if op.name == WHILE:  # on CPUs, the rounds of JAX's random bits
+        if op.name == WHILE and not op.has_product:  # on CPUs, the rounds of JAX's random bits
             found = self.forward(op, [form if x.shape == wanted.shape else None for x in op.inputs])
         elif op.name == "constant" and not op["value"].is_splat:
             found = None
@@ -108,7 +108,7 @@ class Follower:
         else:
             found = Split((None,) * len(given), (HINT,) * len(op.outputs))
         pairs = list(zip(given, found.inputs, strict=True))
-        if any(form not in (None, needed or HINT) for form, needed in pairs):
+        if not all(_gives(form, needed) for form, needed in pairs):
             raise _Meeting
         return found._replace(inputs=tuple(needed or form for form, needed in pairs))
 
@@ -186,9 +186,16 @@ class Follower:
         return Split(tuple(given), tuple(outputs), tuple(flows))
 
 
+def _gives(form: Form, needed: Form) -> bool:
+    """To a part, its hint is as good as a whole value. But no sum counts it just once."""
+    return form in (None, needed) or (form == HINT and needed != SUM)
+
+
 def _joined(forms: Sequence[Form], condition: Form) -> Form:
     """The one form that a value has on several ways, of which `condition` chooses."""
     found = set(forms) - {None}
+    if any(isinstance(form, Rows) for form in found):
+        found.discard(HINT)
     if len(found) > 1 or condition not in (None, HINT):
         raise _Meeting
     if None in forms and any(isinstance(x, Partial) and x not in (SUM, HINT) for x in found):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 from collections.abc import Callable, Iterable, Iterator
 
-from .flows import Flow, Follower, Form, Rows, Split
+from .flows import HINT, Flow, Follower, Form, Rows, Split
 from .reading import Block, Op, Value
 
 Need = tuple[Value, Form]
@@ -44,10 +44,12 @@ class Needs:
                 split = flow.splits.get(op) or Split.whole(op)
             elif flow.forms.get(value) == form:
                 split = flow.splits.get(op)
-            elif isinstance(form, Rows) and not any(flow.of(op.inputs)):
-                split = follower.backward(value, form)
+            elif isinstance(form, Rows) and set(given := flow.of(op.inputs)) <= {None, HINT}:
+                if not (op.blocks and any(given)) and (split := follower.backward(value, form)):
+                    pairs = zip(split.inputs, given, strict=True)
+                    split = split._replace(inputs=tuple(needed or own for needed, own in pairs))
             if split is None:
-                waiting.append((value, None))
+                waiting.append((value, HINT if flow.forms.get(value) == HINT else None))
             else:
                 self.splits[op][split] = None
                 waiting += zip(op.inputs, split.inputs, strict=True)

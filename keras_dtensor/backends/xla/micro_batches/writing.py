@@ -11,7 +11,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
 from . import reading, rules
-from .flows import SUM, Flow, Form, Rows, Split
+from .flows import HINT, SUM, Flow, Form, Rows, Split
 from .needs import Need, Needs
 from .parts import Native, Part, integer, zeros
 from .reading import BARRIER, BRANCHES, MANUAL, WHILE, Block, Op, Value
@@ -73,7 +73,8 @@ class _Writer:
 
     def get(self, value: Value, form: Form) -> Native:
         if (value, form) not in self._made:
-            whole = zeros(value.type) if value.is_idle else self._made[value, None]
+            own = HINT if (value, HINT) in self._made else None
+            whole = zeros(value.type) if value.is_idle else self._made[value, own]
             if isinstance(form, Rows):
                 whole = self._part.cut(whole, form)
             self._made[value, form] = self._part.counted_once(whole) if form == SUM else whole
