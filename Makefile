@@ -95,6 +95,7 @@ benchmarks: $(VENV)/.benchmarks $(CUDA)/.done
 	$(BIN)/python benchmarks/speed.py
 	$(environment.cuda) $(BIN)/python benchmarks/for_gpus.py
 	$(environment.cuda) $(BIN)/python benchmarks/scale.py
+	$(environment.cuda) $(BIN)/python benchmarks/hybrid.py
 	$(BIN)/python benchmarks/embeddings.py
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/checkpoints.py

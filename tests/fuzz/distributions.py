@@ -14,6 +14,12 @@ from .models import LENGTH
 
 AXES = ("batch", "model", "other")
 OPTIONS = ("remat", "sequence_parallel", "saved_plan", "reversed_devices")
+# Drawn more often than those, and at most one of them.
+PARTS = {
+    "two_parts": {"micro_batches": 2},
+    "three_parts": {"micro_batches": 3},
+    "inexact_parts": {"micro_batches": 2, "exact_micro_batches": False},
+}
 
 
 def mesh_of(spread: Spread) -> kd.Mesh:
@@ -80,6 +86,11 @@ def fully_sharded(stage):
     return lambda spread, *_, **flags: kd.FullySharded(mesh_of(spread), stage, **flags)
 
 
+def hybrid(spread: Spread, *_, **flags) -> kd.HybridParallel:
+    fsdp, tensor, data = (*spread.mesh, 1, 1)[:3]
+    return kd.HybridParallel(data, fsdp, tensor, devices=math.prod(spread.mesh), **flags)
+
+
 # Each takes the `Spread`, the model and the case.
 KINDS = {
     "data_parallel": lambda spread, *_, **flags: kd.DataParallel(mesh_of(spread), **flags),
@@ -88,16 +99,19 @@ KINDS = {
     "zero_3": fully_sharded(3),
     "drawn_layouts": by_rules(drawn_rules),
     "tensor_parallel": by_rules(tensor_parallel_rules),
+    "hybrid": hybrid,
     "auto": lambda spread, *_, **flags: kd.AutoParallel(mesh_of(spread), **flags),
     "auto_mesh": lambda spread, *_, **flags: kd.AutoParallel(
         objective="traffic", devices=math.prod(spread.mesh), **flags
     ),
 }
 WITH_RULES = ("drawn_layouts", "tensor_parallel")
+WITH_SEQUENCES = (*WITH_RULES, "hybrid")
 
 
 def make_distribution(spread: Spread, model: keras.Model, case: Case, batch, folder: pathlib.Path):
     flags = {name: True for name in ("remat", "sequence_parallel") if name in spread.options}
+    flags |= next((PARTS[name] for name in spread.options if name in PARTS), {})
     distribution = KINDS[spread.kind](spread, model, case, **flags)
     if "saved_plan" not in spread.options:
         return distribution

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
+import operator
 
 import hypothesis
 from hypothesis import strategies as st
@@ -32,6 +33,10 @@ CONFLICTS = [
     ("placed", "remat table"),
     ("table", "accumulation ema"),
     ("saved_plan", "scope"),
+    ("inexact_parts", "table stateful_rnn"),
+    # Inexact parts give the whole batch's numbers only where all is a plain mean over the rows.
+    ("inexact_parts", "rows_meet random masked_ids masked_floats sum mean_with_sample_weight"),
+    ("inexact_parts", "fused_ignoring own_step late_loss two_outputs"),
     # A recurrent layer's state is not among what a checkpoint holds.
     ("stateful_rnn", "restore resume roll_back"),
     # A table's updates are lazy, so with these they are not a dense weight's.
@@ -58,7 +63,10 @@ def is_valid(case: Case) -> bool:
     if any(found & set(some.split()) and found & set(others.split()) for some, others in CONFLICTS):
         return False
     for spread in case.first, case.second:
-        if "sequence_parallel" in spread.options and spread.kind not in distributions.WITH_RULES:
+        if (
+            "sequence_parallel" in spread.options
+            and spread.kind not in distributions.WITH_SEQUENCES
+        ):
             return False
         if spread.kind == "tensor_parallel" and len(spread.mesh) < 2:
             return False
@@ -87,8 +95,10 @@ def spreads(devices: int):
     groups = [[shape for shape in shapes if len(shape) == axes] for axes in (1, 2, 3)]
     groups += [[shape for shape in shapes if max(shape) < math.prod(shape)]]  # two axes that split
     mesh = one(*filter(None, groups)).flatmap(st.sampled_from)
-    kind = one(*distributions.KINDS, *distributions.WITH_RULES, "drawn_layouts")
-    return st.builds(Spread, kind, mesh, one(*range(100)), some(distributions.OPTIONS, 4))
+    kind = one(*distributions.KINDS, *distributions.WITH_SEQUENCES, "drawn_layouts")
+    parts = one((), (), (), *((name,) for name in distributions.PARTS))
+    options = st.builds(operator.add, some(distributions.OPTIONS, 4), parts)
+    return st.builds(Spread, kind, mesh, one(*range(100)), options)
 
 
 def action_lists():
@@ -138,7 +148,9 @@ def tidied(case: Case) -> Case:
         return dataclasses.replace(given, options=tuple(o for o in given.options if o != name))
 
     first, second = (
-        spread if spread.kind in distributions.WITH_RULES else without(spread, "sequence_parallel")
+        spread
+        if spread.kind in distributions.WITH_SEQUENCES
+        else without(spread, "sequence_parallel")
         for spread in (case.first, case.second)
     )
     if not set(case.actions) & set(actions.MOVING):

@@ -123,10 +123,12 @@ BLOCKS = {
     "annotated": Part(annotated),
     "regularised": Part(lambda m: [m.dense(kernel_regularizer="l2", activity_regularizer="l2")]),
     "constrained": Part(lambda m: [m.dense(kernel_constraint=keras.constraints.MaxNorm(0.5))]),
-    "added_loss": Part(lambda m: [Penalty(name=m.name)]),
-    "across_rows": Part(lambda m: [Contrast(name=m.name)]),
-    "counter": Part(lambda m: [Counter(name=m.name)]),
-    "batch_norm": Part(lambda m: [layers.BatchNormalization(-1, 0.7, 0.1, name=m.name)]),
+    "added_loss": Part(lambda m: [Penalty(name=m.name)], tags=("rows_meet",)),
+    "across_rows": Part(lambda m: [Contrast(name=m.name)], tags=("rows_meet",)),
+    "counter": Part(lambda m: [Counter(name=m.name)], tags=("rows_meet",)),
+    "batch_norm": Part(
+        lambda m: [layers.BatchNormalization(-1, 0.7, 0.1, name=m.name)], tags=("rows_meet",)
+    ),
     "rms_norm": Part(lambda m: [layers.RMSNormalization(epsilon=0.1, name=m.name)]),
     "einsum": Part(
         lambda m: [m.drawn(layers.EinsumDense, "btw,twv->btv", (LENGTH, m.width), "tanh", "v")]

@@ -39,6 +39,13 @@ DISTRIBUTIONS = {
     "zero 3, bfloat16": lambda: kd.FullySharded(reduce_dtype="bfloat16"),
     "tensor": by_rules,
     "tensor, sequence": lambda: by_rules(sequence_parallel=True),
+    "zero 3, parts": lambda: kd.FullySharded(micro_batches=2),
+    "zero 3, inexact parts": lambda: kd.FullySharded(micro_batches=2, exact_micro_batches=False),
+    "hybrid": lambda: kd.HybridParallel(fsdp=2, tensor=2),
+    "hybrid, remat, parts": lambda: kd.HybridParallel(
+        fsdp=2, tensor=2, remat=True, micro_batches=2
+    ),
+    "auto, parts": lambda: kd.AutoParallel(SQUARE, micro_batches=2),
     "auto": lambda: kd.AutoParallel(SQUARE),
     "auto, remat": lambda: kd.AutoParallel(SQUARE, remat=True),
 }

@@ -2,64 +2,15 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from ....sharding.layout import Shape
 from ...passes import tags
 from . import rules
+from .forms import HINT, SUM, Flow, Form, Partial, Rows, Split
+from .needs import Needs
 from .reading import BRANCHES, MANUAL, WHILE, Block, Op, Value
-from .rules import ADD
-
-
-class Rows(NamedTuple):
-    """Along `dimension`, the pieces of a `Cut` take turns, each with a run of `run` entries."""
-
-    dimension: int
-    run: int
-
-
-@dataclasses.dataclass(frozen=True)
-class Partial:
-    """Each part has a value of the whole shape, and `combiner` joins these."""
-
-    combiner: str | None
-
-
-SUM = Partial(ADD)
-# What only tells a kernel which work it may skip. Each part has its own, and none is joined.
-HINT = Partial(None)
-# What a part holds of a value. None is all of it, from which any other form can be made.
-Form = Rows | Partial | None
-
-
-class Split(NamedTuple):
-    """The forms in which an op takes and gives values for one part."""
-
-    inputs: tuple[Form, ...]
-    outputs: tuple[Form, ...]
-    flows: tuple[Flow, ...] = ()
-
-    @classmethod
-    def whole(cls, op: Op) -> Split:
-        return cls((None,) * len(op.inputs), (None,) * len(op.outputs))
-
-
-@dataclasses.dataclass(eq=False)
-class Flow:
-    """The values of a block that differ between parts, and the ops that make them."""
-
-    forms: dict[Value, Form] = dataclasses.field(default_factory=dict)
-    splits: dict[Op, Split] = dataclasses.field(default_factory=dict)
-
-    def of(self, values: Sequence[Value]) -> list[Form]:
-        return list(map(self.forms.get, values))
-
-    def add(self, op: Op, split: Split) -> None:
-        self.splits[op] = split
-        self.forms.update(zip(op.outputs, split.outputs, strict=True))
 
 
 class _Meeting(Exception):
@@ -79,26 +30,31 @@ class Follower:
         except _Meeting:
             return None
 
-    def backward(self, wanted: Value, form: Rows) -> Split | None:
+    def backward(self, wanted: Value, form: Rows, given: Sequence[Form]) -> Split | None:
         """How to make only a part of a value that could be made whole, such as a dropout mask."""
         op = wanted.maker
         assert op is not None
-        if op.name == WHILE and not op.has_product:  # on CPUs, the rounds of JAX's random bits
-            found = self.forward(op, [form if x.shape == wanted.shape else None for x in op.inputs])
-        elif op.name == "constant" and not op["value"].is_splat:
-            found = None
-        else:
-            try:
-                found = self._along(op, len(op.inputs) + op.outputs.index(wanted), form)
-            except _Meeting:
-                found = None
-        return found if found and found.outputs[op.outputs.index(wanted)] == form else None
+        position = op.outputs.index(wanted)
+        if not set(given) <= {None, HINT} or (op.name == "constant" and not op["value"].is_splat):
+            return None
+        try:
+            if op.name == WHILE and not any(given):  # on CPUs, the rounds of JAX's random bits
+                found = self._split(
+                    op, [form if x.shape == wanted.shape else None for x in op.inputs]
+                )
+            else:
+                found = _with_hints(self._along(op, len(op.inputs) + position, form), given)
+        except _Meeting:
+            return None
+        return found if found.outputs[position] == form else None
 
     def _split(self, op: Op, given: Sequence[Form]) -> Split:
         if op.has_effect:
             raise _Meeting
         if op.blocks:
-            return self._nested(op, list(given))
+            found = self._nested(op, list(given))
+            narrower = self._only_parts(op, found)
+            return found if narrower == list(found.inputs) else self._nested(op, narrower)
         first = next(((n, x) for n, x in enumerate(given) if isinstance(x, Rows)), None)
         summed = [n for n, form in enumerate(given) if form == SUM]
         if first is not None:
@@ -107,10 +63,9 @@ class Follower:
             found = Split(tuple(SUM if n in linear else None for n in range(len(given))), (SUM,))
         else:
             found = Split((None,) * len(given), (HINT,) * len(op.outputs))
-        pairs = list(zip(given, found.inputs, strict=True))
-        if not all(_gives(form, needed) for form, needed in pairs):
+        if not all(map(_gives, given, found.inputs)):
             raise _Meeting
-        return found._replace(inputs=tuple(needed or form for form, needed in pairs))
+        return _with_hints(found, given)
 
     def _along(self, op: Op, position: int, form: Rows) -> Split:
         """Given the form of one of the inputs and outputs."""
@@ -163,6 +118,23 @@ class Follower:
                 flow.add(op, self._split(op, forms))
         return flow
 
+    def _only_parts(self, op: Op, split: Split) -> list[Form]:
+        """The inputs' forms, if a whole one of which only a part is read is cut beforehand."""
+        first = op.name in BRANCHES
+        needed: list[set[Form]] = [set() for _ in op.inputs]
+        for block, flow in zip(op.blocks, split.flows, strict=True):
+            wanted = list(zip(block.results, split.result_forms(op, block), strict=True))
+            if op.name == WHILE:  # passing a value on is no use of it
+                wanted = [n for n, x in zip(wanted, block.arguments, strict=False) if n[0] is not x]
+            found = Needs(flow, self.backward, wanted).arguments
+            for forms, argument in zip(needed[first:], block.arguments, strict=True):
+                forms |= found[argument]
+        only = (forms.pop() if len(forms) == 1 else None for forms in needed)
+        return [
+            x or (y if isinstance(y, Rows) else None)
+            for x, y in zip(split.inputs, only, strict=True)
+        ]
+
     def _nested(self, op: Op, given: list[Form]) -> Split:
         if op.name == MANUAL:
             follower = Follower(self._pieces, tags.ROWS_APART in str(op.location))
@@ -184,6 +156,11 @@ class Follower:
         # If the parts take different numbers of turns, then even a counter differs between them.
         outputs = [_joined([form], goes_on) for form in carried]
         return Split(tuple(given), tuple(outputs), tuple(flows))
+
+
+def _with_hints(split: Split, given: Sequence[Form]) -> Split:
+    pairs = zip(split.inputs, given, strict=True)
+    return split._replace(inputs=tuple(needed or form for needed, form in pairs))
 
 
 def _gives(form: Form, needed: Form) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 from collections.abc import Callable, Iterable, Iterator
 
-from .flows import HINT, Flow, Follower, Form, Rows, Split
+from .forms import HINT, Flow, Form, Rows, Split
 from .reading import Block, Op, Value
 
 Need = tuple[Value, Form]
@@ -17,7 +17,7 @@ class Needs:
     def __init__(
         self,
         flow: Flow,
-        follower: Follower,
+        backward: Callable[[Value, Rows, list[Form]], Split | None],
         wanted: Iterable[Need],
         is_at_hand: Callable[[Value], bool] = lambda _: False,
         effects: Iterable[Op] = (),
@@ -25,6 +25,8 @@ class Needs:
         self.splits: dict[Op, dict[Split, None]] = collections.defaultdict(dict)
         # The whole values that are taken from outside.
         self.taken: list[Value] = []
+        # The forms in which the block's arguments are needed.
+        self.arguments: dict[Value, set[Form]] = collections.defaultdict(set)
         waiting, seen = list(wanted), set()
         for effect in effects:
             self.splits[effect][Split.whole(effect)] = None
@@ -39,15 +41,14 @@ class Needs:
                 self.taken.append(value)
                 continue
             if op is None:
+                self.arguments[value].add(form)
                 continue
             if form is None:
                 split = flow.splits.get(op) or Split.whole(op)
             elif flow.forms.get(value) == form:
                 split = flow.splits.get(op)
-            elif isinstance(form, Rows) and set(given := flow.of(op.inputs)) <= {None, HINT}:
-                if not (op.blocks and any(given)) and (split := follower.backward(value, form)):
-                    pairs = zip(split.inputs, given, strict=True)
-                    split = split._replace(inputs=tuple(needed or own for needed, own in pairs))
+            elif isinstance(form, Rows):
+                split = backward(value, form, flow.of(op.inputs))
             if split is None:
                 waiting.append((value, HINT if flow.forms.get(value) == HINT else None))
             else:

@@ -9,7 +9,7 @@ import numpy as np
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from .flows import SUM, Form, Partial, Rows
+from .forms import SUM, Form, Partial, Rows
 from .reading import Value
 
 # An MLIR value.

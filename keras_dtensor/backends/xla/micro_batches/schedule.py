@@ -9,7 +9,8 @@ from typing import NamedTuple
 from ...cuts import Cut, RowsMeet
 from ...passes import tags
 from . import rules
-from .flows import HINT, SUM, Flow, Follower, Rows, Split
+from .flows import Follower
+from .forms import HINT, SUM, Flow, Rows, Split
 from .needs import Needs
 from .reading import BARRIER, Block, Op, Value
 
@@ -174,7 +175,9 @@ class Schedule:
                     results[self._part[value].passes].append(value)
             if number >= 0:
                 wanted = [(x, self.flow.forms[x]) for x in results[number]]
-                needs = Needs(self.flow, self.follower, wanted, self._from_batch.__contains__)
+                needs = Needs(
+                    self.flow, self.follower.backward, wanted, self._from_batch.__contains__
+                )
                 passes.append(Pass(results[number], needs))
                 waiting += needs.taken
         stages: list[list[Op]] = [[] for _ in range(count + 1)]

@@ -11,10 +11,10 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
 from . import reading, rules
-from .flows import HINT, SUM, Flow, Form, Rows, Split
+from .forms import HINT, SUM, Flow, Form, Rows, Split
 from .needs import Need, Needs
 from .parts import Native, Part, integer, zeros
-from .reading import BARRIER, BRANCHES, MANUAL, WHILE, Block, Op, Value
+from .reading import BARRIER, BRANCHES, MANUAL, Block, Op, Value
 from .schedule import Pass, Schedule
 
 
@@ -150,9 +150,7 @@ class _Writer:
             values = [*list(native.arguments)[: len(own)], *inputs[count:]]
             made = dict(zip(zip(block.arguments, given, strict=True), values, strict=True))
             flow = split.flows[number] if split.flows else Flow()
-            forms = split.outputs
-            if op.name == WHILE:
-                forms = given[: len(kinds)] if number else tuple(flow.of(block.results))
+            forms = split.result_forms(op, block)
             inner = part._replace(first=native.arguments[len(own)]) if is_told else part
             with ir.InsertionPoint(native):
                 results = _Writer(self._schedule, inner, made)._block(block, flow, forms)
@@ -163,7 +161,9 @@ class _Writer:
     def _block(self, block: Block, flow: Flow, forms: Sequence[Form]) -> list[Native]:
         wanted = list(zip(block.results, forms, strict=True))
         effects = [op for op in block.ops if op.has_effect]
-        self.run(Needs(flow, self._schedule.follower, wanted, effects=effects).in_order(block))
+        self.run(
+            Needs(flow, self._schedule.follower.backward, wanted, effects=effects).in_order(block)
+        )
         return [self.get(*need) for need in wanted]
 
 
