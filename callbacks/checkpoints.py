@@ -35,6 +35,8 @@ class ShardedCheckpoint(Resumable):
         monitor: The log that says which checkpoint is the best. That one is kept too.
         mode: Whether the best is the "min" or the "max", or "auto" to tell from the name.
         resume: Whether to go on from the newest checkpoint, or to start afresh.
+        save_iterator: Whether the state of a Grain or `tf.data` iterator is saved and restored.
+            Without it, a resumed run finds its place in those by reading.
 
     Example:
 
@@ -58,6 +60,8 @@ class ShardedCheckpoint(Resumable):
         monitor: str | None = None,
         mode: str = "auto",
         resume: bool = True,
+        *,
+        save_iterator: bool = True,
     ) -> None:
         super().__init__()
         if save_freq != "epoch" and not _is_count(save_freq):
@@ -68,6 +72,7 @@ class ShardedCheckpoint(Resumable):
             raise ValueError(f'mode is "auto", "min" or "max"; got {mode!r}.')
         self.directory, self.dtype, self.save_freq = directory, dtype, save_freq
         self.max_to_keep, self.monitor, self.mode, self.resume = max_to_keep, monitor, mode, resume
+        self.save_iterator = save_iterator
         self._folder, self._rounds = Folder(directory), snapshot.check_dtype(dtype)
         self._run: Run | None = None
         # After a `fit` that came to its end: the model, and the step that it is at.
@@ -75,7 +80,7 @@ class ShardedCheckpoint(Resumable):
 
     @contextlib.contextmanager
     def following(self, run: Run) -> Iterator[None]:
-        self._manager = Manager(self._folder, self._rounds, self.exact_resume, self.max_to_keep)
+        self._manager = Manager(self._folder, self._rounds, self.exact_resume, self.max_to_keep, run.needs)
         self._saved_step: int | None = None
         completed, self._completed, self._run = self._completed, None, run
         try:
@@ -192,6 +197,8 @@ class BF16Checkpoint(ShardedCheckpoint):
         mode: Whether the best is the "min" or the "max", or "auto" to tell from the name.
         resume: Whether to go on from the newest checkpoint, or to start afresh.
         exact_resume: Whether to keep the dropped bits of the newest too, so that a resume is exact.
+        save_iterator: Whether the state of a Grain or `tf.data` iterator is saved and restored.
+            Without it, a resumed run finds its place in those by reading.
 
     Example:
 
@@ -214,9 +221,11 @@ class BF16Checkpoint(ShardedCheckpoint):
         mode: str = "auto",
         resume: bool = True,
         exact_resume: bool = False,
+        *,
+        save_iterator: bool = True,
     ) -> None:
         super().__init__(directory, dtype, save_freq, max_to_keep, monitor, mode, resume)
-        self.exact_resume = exact_resume
+        self.exact_resume, self.save_iterator = exact_resume, save_iterator
 
 
 def _is_count(value: Any) -> bool:

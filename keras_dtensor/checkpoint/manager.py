@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import concurrent.futures
 import warnings
+from collections.abc import Callable
 
 import keras
 import numpy as np
 
 from .. import cluster
 from ..sharding import blocks
+from ..training import run
 from . import divergence, manifest, matching, restoring, snapshot, writing
 from .directory import Directory, name_of
 from .errors import CheckpointError, DamagedError
@@ -27,7 +29,9 @@ class Manager:
     Only process 0 changes the directory, and only its view of it is kept up to date.
     """
 
-    def __init__(self, folder: Folder, rounds: bool, keeps_rest: bool, count: int | None) -> None:
+    def __init__(self, folder: Folder, rounds: bool, keeps_rest: bool, count: int | None, needs: Callable[[str], bool] = bool) -> None:
+        """`needs` tells by its key whether this process reads one of the extra arrays."""
+        self._needs = needs
         self._rounds, self._keeps_rest, self._count = rounds, keeps_rest, count
         self._run = writing.new_token("opening the checkpoints")
         writing.check_shared(folder)
@@ -109,9 +113,15 @@ class Manager:
         return manifests[name]
 
     def extra(self, name: str) -> dict[str, np.ndarray]:
-        """Read the callbacks' arrays from a checkpoint, and nothing else."""
+        """Read the callbacks' arrays and the iterator's state from a checkpoint, and nothing else."""
         reader = Reader(self.directory.checkpoint(name))
-        arrays = (v for v in reader.manifest.variables if v.role == "callback")
+        if (version := (reader.manifest.fit or {}).get("version", 1)) > run.VERSION:
+            raise CheckpointError(
+                f"the state of the fit in {self.directory.folder / name} has version {version}, "
+                f"and this release resumes from up to {run.VERSION}. Upgrade keras_dtensor."
+            )
+        variables = reader.manifest.variables
+        arrays = (v for v in variables if v.role == "callback" and self._needs(v.key))
         return in_every_process(
             "reading the callbacks' state",
             lambda: {v.key: reader.read(v, blocks.whole(v.shape)) for v in arrays},
@@ -128,7 +138,7 @@ class Manager:
         step: int,
         score: Score | None,
         fit: dict[str, Json],
-        extra: dict[str, np.ndarray],
+        extra: run.Extra,
     ) -> None:
         """Wait for the previous save, take a snapshot, and write it in the background."""
         self.wait()

@@ -68,12 +68,13 @@ def take(
     model: keras.Layer,
     rounds: bool,
     keeps_rest: bool = False,
-    extra: Mapping[str, np.ndarray] | None = None,
+    extra: Mapping[str, np.ndarray | Shard] | None = None,
     allowed: Mapping[str, set[str]] | None = None,
     room: Room | None = None,
 ) -> Snapshot:
     """Take a snapshot of the model, and of the callbacks' `extra` arrays, which are not copied.
 
+    A shard among them is bytes that its process alone has.
     `room` is that of a run that goes on training while the snapshot is written.
     """
     structure = walk(model)
@@ -96,8 +97,13 @@ def take(
             values = [Shard(blocks.whole(about.shape), np.array(variable.numpy(), dtype).view)]
         taker.add(about, values, frozen, getattr(variable, "save_as_bf16", False))
     for key, value in (extra or {}).items():
-        about = manifest.Variable(key, key, "callback", value.shape, value.dtype.name)
-        taker.add(about, [Shard(blocks.whole(value.shape), value.view)], frozen=True, as_bf16=False)
+        if isinstance(value, Shard):
+            shard, name = value, "uint8"
+        else:
+            shard, name = Shard(blocks.whole(value.shape), value.view), value.dtype.name
+        about = manifest.Variable(key, key, "callback", blocks.extent(shard.where), name)
+        # Bytes change at every step, and would spoil a pack that frozen weights share.
+        taker.add(about, [shard], frozen=shard is not value, as_bf16=False)
     listed = Manifest(taker.variables, [], _optimizers(structure, keys))
     listed.layers = places.names_in(structure)
     return Snapshot(listed, taker.finish(), taker.findings, allowed)

@@ -16,6 +16,7 @@ from .. import _compat, cluster
 from ..backends.aliases import Tree
 from ..parallel.distributions import Distribution
 from . import ragged, rows, sparse, trees
+from ._compat import Epochs
 
 DEFAULT_BATCH_SIZE = 32  # Keras's
 _SAME_BATCHES = (
@@ -47,6 +48,10 @@ class Feed(Iterator[Any]):
                 self._ahead = error
                 cluster.note_error(error)  # the job may fall out of step before that
 
+    def is_ahead(self) -> bool:
+        """Whether a batch has been asked for that no step has taken."""
+        return self._ahead is not None
+
     def is_exhausted(self) -> bool:
         """As far as `prefetch` has found."""
         return isinstance(self._ahead, StopIteration)
@@ -65,7 +70,7 @@ def epochs(
     distribution: Distribution,
     sender: Callable[[Tree, rows.Comparison], Sent],
     **arguments: Any,
-) -> _compat.Epochs:
+) -> Epochs:
     """Keras's iterator over epochs of any input it accepts, yielding `Feed`s."""
     arguments["x"], own = rows.unwrap(arguments["x"])
     for name in {"y", "sample_weight"} & arguments.keys():
@@ -81,7 +86,7 @@ def epochs(
     cluster.agree("the batches", facts | {"kd.per_process": own}, _SAME_BATCHES)
     arguments["steps_per_execution"] = model.steps_per_execution
     with _compat.without_stock_distribution():  # it would split a dataset once more
-        iterator = _own_parts(distribution, arguments) if own else _compat.Epochs(**arguments)
+        iterator = _own_parts(distribution, arguments) if own else Epochs(**arguments)
     cluster.agree("the data", {"the number of batches": iterator.num_batches}, _SAME_BATCHES)
     short, comparison = iterator.short_batch(), rows.Comparison(distribution)
 
@@ -95,12 +100,11 @@ def epochs(
             sender(batch, comparison)
         return sent
 
-    iterator.counts_passes = _compat.is_tf_dataset(arguments["x"])
     iterator.wrap = functools.partial(Feed, send)
     return iterator
 
 
-def _own_parts(distribution: Distribution, arguments: dict[str, Any]) -> _compat.Epochs:
+def _own_parts(distribution: Distribution, arguments: dict[str, Any]) -> Epochs:
     x, size = arguments["x"], arguments["batch_size"]
     if size or not arguments["steps_per_epoch"]:
         arguments["batch_size"] = rows.own_share(size or DEFAULT_BATCH_SIZE, distribution)
@@ -108,7 +112,7 @@ def _own_parts(distribution: Distribution, arguments: dict[str, Any]) -> _compat
     if is_generator:
         first = list(itertools.islice(x, 1))  # Keras refuses an empty one
         arguments["x"] = (batch for batch in itertools.chain(first, x)) if first else np.empty(0)
-    iterator = _compat.Epochs(**arguments)
+    iterator = Epochs(**arguments)
     counts = cluster.exchange(
         "counting batches", None if is_generator else iterator.batches_in_data()
     )
@@ -117,7 +121,7 @@ def _own_parts(distribution: Distribution, arguments: dict[str, Any]) -> _compat
     return iterator
 
 
-def first_batch(iterator: _compat.Epochs) -> Any:
+def first_batch(iterator: Epochs) -> Any:
     for batch in iterator.sample_batches():
         return batch
     raise ValueError("the data has no batches. Check that it is not empty or already used up.")

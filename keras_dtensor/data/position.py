@@ -1,30 +1,37 @@
 """Where a `fit` is in its data, and how a new process gets there again.
 
 Keras's own bookkeeping is run through the finished epochs without reading them, with the global
-random generators put back wherever the data drew from them.
+random generators put back wherever the data drew from them. A reader then moves to the place in the
+pass under way: by its indices, by its saved state, or else by reading.
 """
 
 from __future__ import annotations
 
 import base64
-import itertools
 import math
 import random
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from .. import _compat
+from .. import cluster
 from ..backends.aliases import Tree
-from . import rows, trees
+from . import readers, rows, trees
+from ._compat import Epochs
 from .inputs import Feed
 
 States = dict[str, Any]
 Group = tuple[int, int, Feed]
 
 _SAME_STEP = "The run goes on from the same step, but with other batches."
+
+
+def _gist(error: Exception) -> str:
+    """The first line, without TensorFlow's names of the op."""
+    text = str(error).rpartition("}} ")[2].partition(" [Op:")[0].strip()
+    return text.partition("\n")[0][:200].rstrip(".") or type(error).__name__
 
 
 def _states() -> States:
@@ -58,40 +65,91 @@ def _set(states: States) -> None:
 
 
 class _Pass(Iterator[Any]):
-    """One pass over the data. Skipped batches are read only if a later one is needed."""
+    """One pass over the data. It moves past skipped batches only if a later one is needed."""
 
-    def __init__(self, position: Position, batches: Iterator[Any]) -> None:
-        self._position, self._batches = position, batches
-        self._started, self._owed = False, 0
+    def __init__(self, position: Position, data: Epochs) -> None:
+        self._position, self._data = position, data
+        self.reader: readers.Reader | None = None
+        # The batches that were asked for or skipped, and those that the reader has gone past.
+        self.count = self._read = 0
+        # The reader's state before the first batch, if the next pass depends on it.
+        self.start: bytes | None = None
+        # From a checkpoint: a count of batches, and the reader's state after those.
+        self._saved: tuple[int, bytes] | None = None
 
     def skip(self) -> None:
-        # The first is read at once: a dataset's shuffle depends on how many passes were begun.
-        if self._started or next(self, None) is None:
-            self._owed += 1
+        position = self._position
+        if not self.count and position.is_at_saved_pass():
+            self._begin_again(position.saved_states)
+        elif not self.count and position.needs_past_passes():
+            self._read += self._open().skip(1)
+        self.count += 1
+
+    def _open(self) -> readers.Reader:
+        if self.reader is None:
+            self.reader = self._position.readers.open()
+            self._batches = self._data.global_batches(self.reader)
+        return self.reader
+
+    def _begin_again(self, states: Mapping[str, bytes]) -> None:
+        """The first batch is read, since it shows whether the data is the same."""
+        reader, position = self._open(), self._position
+        is_restored = "start" not in states or self._restore(states["start"])
+        if is_restored and "state" in states:
+            self._saved = position.saved_count, states["state"]
+        reader.reads_ahead = False
+        try:
+            self._fetch()
+        except StopIteration:
+            pass
+        finally:
+            reader.reads_ahead = True
+            reader.pause()
+
+    def _restore(self, state: bytes) -> bool:
+        try:
+            self._open().set_state(state)
+        except Exception as error:  # each library has errors of its own
+            self._position.warn(f"its iterator refuses the saved state ({_gist(error)})")
+            return False
+        return True
 
     def catch_up(self) -> bool:
-        """Read the skipped batches. Returns whether the data had that many."""
-        owed, self._owed = self._owed, 0
-        if not owed:
+        """Move past the skipped batches. Returns whether the data had that many."""
+        if self._read == self.count:
             return True
+        reader, saved, self._saved = self._open(), self._saved, None
         states = _states()
-        count = sum(1 for _ in itertools.islice(self._batches, owed))
+        if self._position.has_changed() and reader.buffers:
+            saved = None
+        is_there = saved is not None and saved[0] == self.count and self._restore(saved[1])
+        is_there = is_there or reader.skip(self.count - self._read)
+        self._read = self.count
         _set(states)
-        return count == owed
+        if self._data.merged:
+            return any(cluster.exchange("finding the place in the data", is_there))
+        return is_there
+
+    def _fetch(self) -> Tree:
+        reader, is_first = self._open(), not self._read
+        if is_first and reader.counts_passes:
+            self.start = self._position.state_of(reader, before_last=False)
+        self._read += 1
+        batch = next(self._batches)
+        if is_first:
+            self._position.pass_began(batch)
+        return batch
 
     def __next__(self) -> Any:
         self._position.before_fetch = _states()
         self.catch_up()
-        batch = next(self._batches)
-        if not self._started:
-            self._started = True
-            self._position.pass_began(batch)
-        return batch
+        self.count += 1
+        return self._fetch()
 
 
 class Position:
-    def __init__(self, data: _compat.Epochs) -> None:
-        self._data = data
+    def __init__(self, data: Epochs, saves_iterator: bool) -> None:
+        self._data, self.readers = data, readers.Readers(data)
         # The steps of each finished epoch, and of the one under way.
         self.epochs: list[int] = []
         self.steps = 0
@@ -99,19 +157,26 @@ class Position:
         self._epoch_start: States | None = None
         # The pass under way: the epoch that it began in, the generators then, and its first batch.
         self._pass: tuple[int, States | None, int] = 0, None, 0
+        self._feed: Feed | None = None
         # The generators before each of a PyDataset's own `on_epoch_*` calls that drew from them.
         self._events: dict[str, States] = {}
         self._event_count = 0
         # What a checkpoint said, until the first step after it, and the steps of its epochs.
         self._saved: dict[str, Any] | None = None
         self._saved_epochs: list[int] = []
+        self.saved_states: Mapping[str, bytes] = {}
+        self.saved_count = 0
         self._warned = False
+        self._restores = saves_iterator and self.readers.kind.has_state
+        # Where all processes read the same data, one state serves them all.
+        self._saves = self._restores and (data.merged or not cluster.rank())
 
         feed = data.wrap
-        data.wrap = lambda batches: feed(_Pass(self, batches))
+        data.wrap = lambda _: feed(_Pass(self, data))
         data.wrap_epoch_hooks(self._event)
 
     def _event(self, hook: Callable[[], None]) -> None:
+        self.pause()  # no worker may read while the hook changes the dataset
         number, self._event_count = str(self._event_count), self._event_count + 1
         if number in self._events:
             _set(_decode(self._events[number]))
@@ -120,11 +185,46 @@ class Position:
         if drawn := {name: before[name] for name, now in _states().items() if now != before[name]}:
             self._events.setdefault(number, _encode(drawn))
 
+    def pause(self) -> None:
+        """Stop a PyDataset's workers."""
+        if self._feed and self._feed.batches.reader:
+            self._feed.batches.reader.pause()
+
+    # What a pass asks and tells
+
+    def is_at_saved_pass(self) -> bool:
+        return self._saved is not None and self._saved["pass_epoch"] == len(self.epochs)
+
+    def needs_past_passes(self) -> bool:
+        """A dataset's shuffle depends on how many passes were begun, unless its state tells."""
+        return self.readers.kind.counts_passes and "start" not in self.saved_states
+
+    def has_changed(self) -> bool:
+        saved = self._saved
+        return self._warned or (saved is not None and saved["pass_checksum"] != self._pass[2])
+
+    def state_of(self, reader: readers.Reader, before_last: bool) -> bytes | None:
+        if not self._saves:
+            return None
+        try:
+            return reader.get_state(before_last)
+        except Exception as error:  # each library has errors of its own
+            self._saves = False
+            warnings.warn(
+                f"The data's iterator can't be saved ({_gist(error)}), so a resumed run will find "
+                "its place by reading the pass again. Remove the cause, or give the checkpoint "
+                "callback save_iterator=False to accept this.",
+                stacklevel=2,
+            )
+            return None
+
     def pass_began(self, batch: Tree) -> None:
         arrays = trees.split(batch, trees.to_host)[1]
         own = (array.own if isinstance(array, rows.Joined) else array for array in arrays)
         checksum = sum(rows.sampled(array) for array in own if isinstance(array, np.ndarray))
         self._pass = len(self.epochs), self._epoch_start, checksum
+
+    # What the run calls
 
     def end_epoch(self) -> None:
         # Data of unknown length shows only now that it has another.
@@ -156,7 +256,15 @@ class Position:
             "steps_per_epoch": steps and int(math.ceil(steps / group) * group),
         }
 
-    def get_state(self) -> dict[str, Any]:
+    def get_state(self) -> tuple[dict[str, Any], dict[str, bytes]]:
+        """The part for JSON, and the iterator's states: at the pass's start, and now."""
+        states, count = {}, 0
+        if (feed := self._feed) and (reader := feed.batches.reader):
+            # The next step's batch has been fetched, but is not trained on yet.
+            count = feed.batches.count - feed.is_ahead()
+            states["start"] = feed.batches.start
+            if self.steps or self._data.steps_per_epoch:  # or else the pass is over
+                states["state"] = self.state_of(reader, before_last=feed.is_ahead())
         return {
             "epochs": list(self.epochs),
             "steps": self.steps,
@@ -164,28 +272,30 @@ class Position:
             "pass_epoch": self._pass[0],
             "pass_generators": _encode(self._pass[1]),
             "pass_checksum": self._pass[2],
+            "pass_batches": count,
             "events": dict(self._events),
             "generators_before_fetch": _encode(self.before_fetch if self.steps else None),
             "generators": _encode(_states()),
-        }
+        }, {name: state for name, state in states.items() if state}
 
-    def set_state(self, saved: dict[str, Any]) -> None:
+    def set_state(self, saved: dict[str, Any], states: Mapping[str, bytes]) -> None:
         """Go through the finished epochs. `groups` then leaves out this one's finished steps."""
         self._saved, self._events = saved, dict(saved["events"])
-        for name, now in self._lengths().items():
-            if (before := saved.get("lengths", {}).get(name, now)) != now:
-                self.warn(f"{name} was {before}, and is now {now}")
+        self.saved_states = states if self._restores else {}
+        self.saved_count = saved.get("pass_batches", 0)
+        may_vary = self.readers.kind is readers.PyDataset  # its hooks may change its length
+        if not may_vary:
+            self._compare_lengths(saved)
         for count in saved["epochs"]:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "Your input ran out of data")
                 if next(self._skipping(count), None):
                     # The data ran out here. Keras must not take that for its length now.
-                    self._data.reset()
-            self._data.drop_prefetched()
+                    self._data.end_pass()
             if self.steps < count:
                 self.warn(f"an epoch had {count} steps, and now has {self.steps}")
             self.end_epoch()
-        self._saved_epochs = saved["epochs"]
+        self._saved_epochs = [] if may_vary and "lengths" in saved else saved["epochs"]
         if not saved["steps"]:
             _set(_decode(saved["generators"]))
             self._compare(saved)
@@ -198,8 +308,10 @@ class Position:
         saved = self._saved
         groups = self._skipping(saved["steps"] if saved else 0)
         if saved:
-            first, self._saved = next(groups, None), None
-            if first and self._arrives(saved, first[2]):
+            first = next(groups, None)
+            arrives = first is not None and self._arrives(saved, first[2])
+            self._saved, self.saved_states = None, {}
+            if first and arrives:
                 yield first
             else:
                 self.warn(
@@ -207,8 +319,7 @@ class Position:
                     "That epoch starts again, with a new pass or what a generator has left.",
                 )
                 if first:
-                    self._data.reset()
-                self._data.drop_prefetched()
+                    self._data.end_pass()
                 on_restart()
                 self.steps, groups = 0, self._skipping(0)
         yield from groups
@@ -222,6 +333,7 @@ class Position:
             _set(_decode(self._saved["pass_generators"]))
         self._epoch_start = _states()
         for first, last, feed in self._data:
+            self._feed = feed
             for _ in range(first, min(last + 1, count)):
                 feed.batches.skip()
                 self.steps += 1
@@ -244,7 +356,13 @@ class Position:
         self._compare(saved)
         return True
 
+    def _compare_lengths(self, saved: dict[str, Any]) -> None:
+        for name, now in self._lengths().items():
+            if (before := saved.get("lengths", {}).get(name, now)) != now:
+                self.warn(f"{name} was {before}, and is now {now}")
+
     def _compare(self, saved: dict[str, Any]) -> None:
+        self._compare_lengths(saved)
         # A checkpoint may have no checksum of a process's own rows.
         if saved["pass_checksum"] not in (self._pass[2], 0 if self._data.merged else None):
             self.warn("its first batch is another")

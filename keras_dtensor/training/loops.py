@@ -68,7 +68,7 @@ def fit(
     model.stop_training = False
     session.validation = None
     logs: dict[str, Any] = {}
-    run = Run(model, data, callbacks, lambda: _compile_step(session, data), initial_epoch)
+    run = Run(model, data, callbacks, functools.partial(_compile_step, session), initial_epoch)
     with contextlib.ExitStack() as stack:
         stack.callback(setattr, session, "validation", None)
         stack.enter_context(run.followed())
@@ -225,9 +225,8 @@ def _one_batch(session: Session, x: Data, *rest: Any) -> Tree:
     return rows.one_batch(session.distribution, ragged.Padder(session.model)(x), *rest)
 
 
-def _compile_step(session: Session, data: _compat.Epochs) -> None:
-    if (batch := data.peek()) is not None:
-        PendingStep(session, _task(session, "train"), batch, rows.Comparison(session.distribution))
+def _compile_step(session: Session, batch: Tree) -> None:
+    PendingStep(session, _task(session, "train"), batch, rows.Comparison(session.distribution))
 
 
 def _split(arrays: Tree, fraction: float) -> Tree:
@@ -244,7 +243,7 @@ def _unpack(validation_data: Data) -> tuple[Any, Any, Any]:
     return rows.per_process(x) if own else x, y, weight
 
 
-def _open(session: Session, kind: str, **arguments: Any) -> _compat.Epochs:
+def _open(session: Session, kind: str, **arguments: Any) -> inputs.Epochs:
     send = functools.partial(PendingStep, session, _task(session, kind))
     data = inputs.epochs(session.model, session.distribution, send, **arguments)
     building.prepare(session, kind, lambda: inputs.first_batch(data))

@@ -54,6 +54,10 @@ def as_first_released(directory):
         with contextlib.suppress(TypeError):  # `kd.save` has no position
             for position in fields["fit"]["data"]:
                 position.pop("lengths", None)
+                position.pop("pass_batches", None)
+            for name in ("version", "callback_states"):
+                fields["fit"].pop(name, None)
+        fields["variables"] = [v for v in fields["variables"] if v["key"][:8] != "process/"]
         text = json.dumps(fields, sort_keys=True, separators=(",", ":"))
         path.write_text(
             json.dumps(fields | {"checksum": hashlib.sha256(text.encode()).hexdigest()})

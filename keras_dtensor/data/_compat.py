@@ -1,0 +1,71 @@
+"""The private parts of Keras's data adapters that a pass needs in order to start in the middle."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+from keras.src.trainers.data_adapters import array_slicing
+from keras.src.trainers.data_adapters.array_data_adapter import ArrayDataAdapter
+from keras.src.trainers.data_adapters.grain_dataset_adapter import GrainDatasetAdapter
+from keras.src.trainers.data_adapters.py_dataset_adapter import PyDatasetAdapter
+from keras.src.trainers.data_adapters.tf_dataset_adapter import TFDatasetAdapter
+
+from .. import _compat
+from ..backends.aliases import Tree
+
+__all__ = ["ArrayDataAdapter", "GrainDatasetAdapter", "PyDatasetAdapter", "TFDatasetAdapter"]
+
+Batches = Iterator[Any]
+
+
+class Epochs(_compat.Epochs):
+    """Also tells where this process's own batches come from, and how they become global ones."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.own_adapter, self._own_prepare = self.data_adapter, self._prepare
+        self._merge: Callable[[Batches], Batches] = iter
+
+    def merge(self, merge: Callable[[Batches], Batches], batches: int | None) -> None:
+        super().merge(merge, batches)
+        self._merge = merge
+
+    def global_batches(self, own: Batches) -> Batches:
+        """`own` gives the elements of a `tf.data` dataset, or what any other adapter would."""
+        if self._own_prepare is not None:
+            own = map(self._own_prepare, own)
+        if isinstance(self.own_adapter, TFDatasetAdapter):
+            converter = copy.copy(self.own_adapter)
+            converter._dataset = own
+            own = converter.get_numpy_iterator()
+        return self._merge(own)
+
+    def end_pass(self) -> None:
+        """As when the data runs out, but Keras learns nothing about its length."""
+        length: int | None = self._num_batches
+        self.reset()
+        self._num_batches = length
+
+
+def rows_of_batches(adapter: ArrayDataAdapter) -> Iterator[Any]:
+    """Each batch's slice or indices, shuffled with the draws that Keras makes."""
+    return adapter._get_iterator(lambda _, indices: indices, 0)
+
+
+def slicer(adapter: ArrayDataAdapter) -> Callable[[Any], Tree]:
+    """A function from what `rows_of_batches` gives to the batch."""
+    arrays = array_slicing.convert_to_sliceable(adapter._inputs, target_backend="numpy")
+    return lambda rows: keras.tree.map_structure(
+        lambda array: array.convert_to_numpy(array[rows]), arrays, none_is_leaf=False
+    )
+
+
+def tf_dataset(adapter: TFDatasetAdapter) -> Any:
+    return adapter._dataset
+
+
+def has_cache(dataset: Any) -> bool:
+    return any(type(d).__name__.endswith("CacheDataset") for d in _compat.dataset_lineage(dataset))

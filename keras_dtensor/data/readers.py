@@ -1,0 +1,225 @@
+"""One pass over this process's data, for each kind of data, and its quickest way to a batch."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import json
+import random
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from ..backends import tf_data
+from ..backends.aliases import Tree
+from . import _compat
+
+# Training waits while an iterator's state is copied, and each checkpoint holds it.
+MAX_STATE_BYTES = 2**28
+
+
+class Reader(Iterator[Any]):
+    """Any iterator, such as a generator: the only way ahead is to read."""
+
+    # Whether a pass may depend on the passes that were begun before it.
+    counts_passes = True
+    has_state = False
+    # Whether its state holds elements, which are out of date if the data has changed.
+    buffers = False
+    # False while only one batch is wanted.
+    reads_ahead = True
+
+    def __init__(self, adapter: Any) -> None:
+        self._adapter = adapter
+
+    @functools.cached_property
+    def _iterator(self) -> Any:
+        return iter(self._adapter.get_numpy_iterator())
+
+    def __next__(self) -> Tree:
+        return next(self._iterator)
+
+    def skip(self, count: int) -> bool:
+        """Returns whether there were that many batches."""
+        return sum(1 for _ in itertools.islice(self, count)) == count
+
+    def get_state(self, before_last: bool) -> bytes:
+        """The state now, or before the last `next`. Raises if the pipeline can't be saved."""
+        raise NotImplementedError
+
+    def set_state(self, state: bytes) -> None:
+        """If this raises, the reader is where it was."""
+        raise NotImplementedError
+
+    def pause(self) -> None:
+        """Stop reading ahead until the next batch is asked for."""
+
+
+class Arrays(Reader):
+    counts_passes = False
+
+    @functools.cached_property
+    def _iterator(self) -> Any:
+        self._slice = _compat.slicer(self._adapter)
+        return _compat.rows_of_batches(self._adapter)
+
+    def __next__(self) -> Tree:
+        rows = next(self._iterator)
+        return self._slice(rows)
+
+    def skip(self, count: int) -> bool:
+        return sum(1 for _ in itertools.islice(self._iterator, count)) == count
+
+
+class _Rest:
+    """What Keras's adapter needs of a PyDataset, for the batches from `start` on in `order`."""
+
+    def __init__(self, dataset: Any, order: Sequence[int] | None, start: int, ahead: bool) -> None:
+        self._dataset, self._order, self._start = dataset, order, start
+        self.num_batches = None if order is None else len(order) - start
+        self.workers = dataset.workers if ahead else 0
+        self.use_multiprocessing = dataset.use_multiprocessing
+        self.max_queue_size = dataset.max_queue_size
+
+    def __getitem__(self, index: int) -> Tree:
+        index += self._start
+        return self._dataset[index if self._order is None else self._order[index]]
+
+
+class PyDataset(Reader):
+    """Has workers of its own, since those of Keras's adapter start at the first batch."""
+
+    counts_passes = False
+
+    def __init__(self, adapter: Any) -> None:
+        super().__init__(adapter)
+        self._done = 0
+        self._running: tuple[Any, Iterator[Tree]] | None = None
+
+    @functools.cached_property
+    def _order(self) -> Sequence[int] | None:
+        """None if the dataset has no end. The length is read anew for each pass."""
+        if (length := self._adapter.py_dataset.num_batches) is None:
+            return None
+        if not self._adapter.shuffle:
+            return range(length)
+        order = list(range(length))
+        random.shuffle(order)
+        return order
+
+    def __next__(self) -> Tree:
+        if self._order is not None and self._done >= len(self._order):
+            raise StopIteration
+        if self._running is None:
+            rest = _Rest(self._adapter.py_dataset, self._order, self._done, self.reads_ahead)
+            adapter = _compat.PyDatasetAdapter(rest, self._adapter.class_weight)
+            self._running = adapter.enqueuer, adapter.get_numpy_iterator()
+        self._done += 1
+        return next(self._running[1])
+
+    def skip(self, count: int) -> bool:
+        self.pause()
+        self._done += count
+        return self._order is None or self._done <= len(self._order)
+
+    def pause(self) -> None:
+        running, self._running = self._running, None
+        if running and running[0]:
+            with contextlib.suppress(Exception):  # that of a batch which nobody has asked for
+                running[0].stop()
+
+
+class Grain(Reader):
+    """Its state is a few indices, so it is noted before every batch."""
+
+    counts_passes, has_state = False, True
+    _before: bytes | Exception = b""
+
+    def __next__(self) -> Tree:
+        if not isinstance(self._before, Exception):
+            try:
+                self._before = self.get_state(before_last=False)
+            except Exception as error:  # a user's own iterator may have no state
+                self._before = error
+        return next(self._iterator)
+
+    def get_state(self, before_last: bool) -> bytes:
+        if isinstance(self._before, Exception):
+            raise self._before
+        if before_last:
+            return self._before
+        state = self._iterator.get_state()
+        return state if isinstance(state, bytes) else json.dumps(state).encode()
+
+    def set_state(self, state: bytes) -> None:
+        iterator = iter(self._adapter.get_numpy_iterator())
+        takes_bytes = isinstance(iterator.get_state(), bytes)  # a `DataLoader`'s does
+        iterator.set_state(state if takes_bytes else json.loads(state))
+        self._iterator = iterator
+
+
+class TFData(Reader):
+    """Its state is too large to note at every batch, so a batch fetched early is saved with it."""
+
+    has_state = buffers = True
+
+    def __init__(self, adapter: Any) -> None:
+        super().__init__(adapter)
+        self._waiting: list[Tree] = []
+        # What the last `next` gave: an element, nothing at the end, or None after an error.
+        self._last: list[Tree] | None = []
+
+    @functools.cached_property
+    def _iterator(self) -> Any:
+        return iter(_compat.tf_dataset(self._adapter))
+
+    def __next__(self) -> Tree:
+        waiting, self._waiting, self._last = self._waiting, [], None
+        self._last = waiting or list(itertools.islice(self._iterator, 1))
+        return next(iter(self._last))
+
+    def unread(self) -> None:
+        self._waiting = self._last or []
+
+    def get_state(self, before_last: bool) -> bytes:
+        if _compat.has_cache(_compat.tf_dataset(self._adapter)):
+            raise ValueError("its state would hold all that cache() holds")
+        if self._last is None:
+            raise ValueError("it has raised an error")
+        waiting = self._last if before_last else self._waiting
+        return tf_data.save(self._iterator, waiting, MAX_STATE_BYTES)
+
+    def set_state(self, state: bytes) -> None:
+        self._waiting = tf_data.restore(self._iterator, state)
+
+
+_KINDS = {
+    _compat.ArrayDataAdapter: Arrays,
+    _compat.PyDatasetAdapter: PyDataset,
+    _compat.GrainDatasetAdapter: Grain,
+    _compat.TFDatasetAdapter: TFData,
+}
+
+
+class Readers:
+    """Opens the passes over the data, in the place of Keras's adapter."""
+
+    def __init__(self, data: _compat.Epochs) -> None:
+        self._data, self.kind = data, _KINDS.get(type(data.own_adapter), Reader)
+        self._peeked: Reader | None = None
+        if self.kind is PyDataset:
+            data.own_adapter.enqueuer = None  # or each epoch's hook would start it
+
+    def open(self) -> Reader:
+        peeked, self._peeked = self._peeked, None
+        return peeked or self.kind(self._data.own_adapter)
+
+    def peek(self) -> Tree:
+        """The first global batch or None, in a way that leaves the passes to come as they are."""
+        if self.kind is not TFData:
+            return next(self._data.sample_batches(), None)
+        reader = self._peeked = self.open()
+        assert isinstance(reader, TFData)
+        batch = next(self._data.global_batches(reader), None)
+        reader.unread()
+        return batch
