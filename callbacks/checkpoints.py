@@ -80,7 +80,9 @@ class ShardedCheckpoint(Resumable):
 
     @contextlib.contextmanager
     def following(self, run: Run) -> Iterator[None]:
-        self._manager = Manager(self._folder, self._rounds, self.exact_resume, self.max_to_keep, run.needs)
+        self._manager = Manager(
+            self._folder, self._rounds, self.exact_resume, self.max_to_keep, run.needs
+        )
         self._saved_step: int | None = None
         completed, self._completed, self._run = self._completed, None, run
         try:

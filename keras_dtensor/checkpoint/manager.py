@@ -29,7 +29,14 @@ class Manager:
     Only process 0 changes the directory, and only its view of it is kept up to date.
     """
 
-    def __init__(self, folder: Folder, rounds: bool, keeps_rest: bool, count: int | None, needs: Callable[[str], bool] = bool) -> None:
+    def __init__(
+        self,
+        folder: Folder,
+        rounds: bool,
+        keeps_rest: bool,
+        count: int | None,
+        needs: Callable[[str], bool] = bool,
+    ) -> None:
         """`needs` tells by its key whether this process reads one of the extra arrays."""
         self._needs = needs
         self._rounds, self._keeps_rest, self._count = rounds, keeps_rest, count
@@ -113,7 +120,7 @@ class Manager:
         return manifests[name]
 
     def extra(self, name: str) -> dict[str, np.ndarray]:
-        """Read the callbacks' arrays and the iterator's state from a checkpoint, and nothing else."""
+        """Read the callbacks' arrays and the iterator's state, and nothing else."""
         reader = Reader(self.directory.checkpoint(name))
         if (version := (reader.manifest.fit or {}).get("version", 1)) > run.VERSION:
             raise CheckpointError(

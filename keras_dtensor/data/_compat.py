@@ -67,5 +67,7 @@ def tf_dataset(adapter: TFDatasetAdapter) -> Any:
     return adapter._dataset
 
 
-def has_cache(dataset: Any) -> bool:
-    return any(type(d).__name__.endswith("CacheDataset") for d in _compat.dataset_lineage(dataset))
+def has_stage(dataset: Any, name: str) -> bool:
+    """Whether a `tf.data` pipeline has a stage such as "Cache" or "Repeat"."""
+    kinds = (type(stage).__name__ for stage in _compat.dataset_lineage(dataset))
+    return any(kind.lstrip("_") == f"{name}Dataset" for kind in kinds)

@@ -165,13 +165,15 @@ class TFData(Reader):
 
     def __init__(self, adapter: Any) -> None:
         super().__init__(adapter)
+        self._dataset = _compat.tf_dataset(adapter)
+        self._start: bytes | None = None
         self._waiting: list[Tree] = []
         # What the last `next` gave: an element, nothing at the end, or None after an error.
         self._last: list[Tree] | None = []
 
     @functools.cached_property
     def _iterator(self) -> Any:
-        return iter(_compat.tf_dataset(self._adapter))
+        return iter(self._dataset)
 
     def __next__(self) -> Tree:
         waiting, self._waiting, self._last = self._waiting, [], None
@@ -182,7 +184,7 @@ class TFData(Reader):
         self._waiting = self._last or []
 
     def get_state(self, before_last: bool) -> bytes:
-        if _compat.has_cache(_compat.tf_dataset(self._adapter)):
+        if _compat.has_stage(self._dataset, "Cache"):
             raise ValueError("its state would hold all that cache() holds")
         if self._last is None:
             raise ValueError("it has raised an error")
@@ -190,7 +192,14 @@ class TFData(Reader):
         return tf_data.save(self._iterator, waiting, MAX_STATE_BYTES)
 
     def set_state(self, state: bytes) -> None:
+        """The state of the pass's start comes first, and then perhaps a later one."""
         self._waiting = tf_data.restore(self._iterator, state)
+        if self._start is None:
+            self._start = state
+        elif not _compat.has_stage(self._dataset, "Repeat"):
+            # Restoring counts as a new pass, unless the shuffle is in the state to set its count
+            # right. Near the pass's end it is not, but at the start it always is.
+            tf_data.restore(iter(self._dataset), self._start)
 
 
 _KINDS = {
