@@ -16,7 +16,8 @@ from .. import _compat, backends, cluster
 from ..backends.aliases import Callbacks, Data, Function, Tree
 from ..backends.protocols import Result
 from ..data import inputs, ragged, rows, sparse, trees
-from . import building, hosts
+from . import building, health, hosts
+from ._compat import ends_batches_in_background
 from .compiler import Task
 from .run import Run
 from .session import PendingStep, Session
@@ -52,9 +53,12 @@ def fit(
         (x, y, sample_weight), validation_data = _split((x, y, sample_weight), validation_split)
     if not rows.unwrap(x)[1]:
         hosts.share_generators()
+    task, monitor = _task(session, "train"), health.monitor_for(session, callbacks)
+    if monitor:
+        task = monitor.guarded(task)
     data = _open(
         session,
-        "train",
+        task,
         x=x,
         y=y,
         sample_weight=sample_weight,
@@ -68,7 +72,9 @@ def fit(
     model.stop_training = False
     session.validation = None
     logs: dict[str, Any] = {}
-    run = Run(model, data, callbacks, functools.partial(_compile_step, session), initial_epoch)
+    run = Run(
+        model, data, callbacks, functools.partial(_compile_step, session, task), initial_epoch
+    )
     with contextlib.ExitStack() as stack:
         stack.callback(setattr, session, "validation", None)
         stack.enter_context(run.followed())
@@ -78,7 +84,7 @@ def fit(
             session.refresh()
             if not data.merged:
                 hosts.share_generators()
-            logs = _compat.final_logs(model, _run_epoch(model, "train", data, callbacks, run=run))
+            logs = _train_epoch(model, data, callbacks, run, monitor)
             if validation_data is not None and _compat.should_validate(
                 model, epoch, validation_freq
             ):
@@ -126,7 +132,8 @@ def evaluate(
         data.reset()
     else:
         given = {"x": x, "y": y, "sample_weight": sample_weight}
-        data = _open(session, "test", batch_size=batch_size, steps_per_epoch=steps, **given)
+        task = _task(session, "test")
+        data = _open(session, task, batch_size=batch_size, steps_per_epoch=steps, **given)
         if validating:
             session.validation = data
     callbacks = _callback_list(model, callbacks, verbose, 1, data)
@@ -150,7 +157,8 @@ def predict(
     callbacks: Callbacks = None,
 ) -> Tree:
     model = session.model
-    data = _open(session, "predict", x=x, batch_size=batch_size, steps_per_epoch=steps)
+    task = _task(session, "predict")
+    data = _open(session, task, x=x, batch_size=batch_size, steps_per_epoch=steps)
     callbacks = _callback_list(model, callbacks, verbose, 1, data)
     batches: list[Any] = []
 
@@ -225,8 +233,8 @@ def _one_batch(session: Session, x: Data, *rest: Any) -> Tree:
     return rows.one_batch(session.distribution, ragged.Padder(session.model)(x), *rest)
 
 
-def _compile_step(session: Session, batch: Tree) -> None:
-    PendingStep(session, _task(session, "train"), batch, rows.Comparison(session.distribution))
+def _compile_step(session: Session, task: Task, batch: Tree) -> None:
+    PendingStep(session, task, batch, rows.Comparison(session.distribution))
 
 
 def _split(arrays: Tree, fraction: float) -> Tree:
@@ -243,8 +251,8 @@ def _unpack(validation_data: Data) -> tuple[Any, Any, Any]:
     return rows.per_process(x) if own else x, y, weight
 
 
-def _open(session: Session, kind: str, **arguments: Any) -> inputs.Epochs:
-    send = functools.partial(PendingStep, session, _task(session, kind))
+def _open(session: Session, task: Task, **arguments: Any) -> inputs.Epochs:
+    kind, send = task.name, functools.partial(PendingStep, session, task)
     data = inputs.epochs(session.model, session.distribution, send, **arguments)
     building.prepare(session, kind, lambda: inputs.first_batch(data))
     if kind != "predict":
@@ -280,6 +288,21 @@ def _last_logs(group: list[tuple[trees.Skeleton, Result]]) -> Tree:
     return outputs.fill(result.lazy())
 
 
+def _train_epoch(
+    model: keras.Model,
+    data: inputs.Epochs,
+    callbacks: keras.callbacks.CallbackList,
+    run: Run,
+    monitor: health.Monitor | None,
+) -> dict[str, Any]:
+    if monitor is None:
+        return _compat.final_logs(model, _run_epoch(model, "train", data, callbacks, run=run))
+    monitor.begin_epoch(run.epoch)
+    logs = _run_epoch(model, "train", data, callbacks, run=run, monitor=monitor)
+    logs.pop(health.NORM, None)  # Keras takes the metrics' results only if the names are theirs
+    return _compat.final_logs(model, logs) | monitor.summary()
+
+
 def _run_epoch(
     model: keras.Model,
     kind: str,
@@ -287,12 +310,14 @@ def _run_epoch(
     callbacks: keras.callbacks.CallbackList,
     report: Callable[[list[tuple[trees.Skeleton, Result]]], Any] | None = None,
     run: Run | None = None,
+    monitor: health.Monitor | None = None,
 ) -> Tree:
     """Run one pass, `steps_per_execution` steps between callbacks. Returns the last logs."""
     begin = getattr(callbacks, f"on_{kind}_batch_begin")
     end = getattr(callbacks, f"on_{kind}_batch_end")
     stop = {"train": "stop_training", "test": "stop_evaluating", "predict": "stop_predicting"}[kind]
     watched = _compat.watches_batches(callbacks)
+    logs_of = monitor.logs if monitor else _last_logs
     latest: list[tuple[trees.Skeleton, Result]] = []
     gate, halted = cluster.new_gate(), False
     with data.catch_stop_iteration():
@@ -311,19 +336,27 @@ def _run_epoch(
                     feed.prefetch()
                     more = not feed.is_exhausted()
                 group[-1][1].check()
+                if monitor:
+                    monitor.stepped(step, pending, *group[-1])
                 if halted := more and step < last and gate(bool(run and run.terminating)):
                     break
             latest = group
             if run:
                 run.stepped(len(group), more)
+            if monitor and watched and not ends_batches_in_background(callbacks):
+                monitor.settle()  # Keras is about to wait for the logs anyway
             if watched or report:
-                end(step if halted else last, (report or _last_logs)(group))
+                end(step if halted else last, (report or logs_of)(group))
             if halted or (more and gate(bool(getattr(model, stop) or (run and run.terminating)))):
+                if monitor:
+                    monitor.settle()
                 if run:
                     run.halt()
                 setattr(model, stop, True)
                 break
-    return _last_logs(latest) if latest else {}
+    if monitor:
+        monitor.settle()
+    return logs_of(latest) if latest else {}
 
 
 @cluster.noting_errors()

@@ -20,6 +20,7 @@ from ..sharding import blocks
 from ..sharding.blocks import Shard
 from ..variables.structure import walk
 from . import callback_state
+from .health import Guarded
 from .meter import Metered
 
 # Of what a checkpoint holds of a fit. Version 1 has no iterators, and only Keras's own callbacks.
@@ -45,7 +46,7 @@ class Resumable(keras.callbacks.Callback):
 
 def needs_our_loop(callbacks: Callbacks) -> bool:
     listed = getattr(callbacks, "callbacks", callbacks)
-    return any(isinstance(one, Resumable | Metered) for one in keras.tree.flatten(listed))
+    return any(isinstance(one, Resumable | Metered | Guarded) for one in keras.tree.flatten(listed))
 
 
 class Run:

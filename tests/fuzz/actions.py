@@ -8,6 +8,7 @@ import tempfile
 from unittest import mock
 
 import keras
+import numpy as np
 import pytest
 
 import keras_dtensor as kd
@@ -65,6 +66,25 @@ def resume(pair: Pair) -> None:
     pair.model = pair.new_model(built=True)
     actual = fit(pair.model, pair.next_distribution(pair.model))
     pair.compare_logs(*({k: v[-1] for k, v in logs.items()} for logs in (actual, expected)))
+
+
+def bad_step(pair: Pair) -> None:
+    """Trains under `Health`, and then meets a batch whose sample weights are NaN."""
+    passed, pair.pending = pair.pending, None
+    expected = pair.reference.fit(**pair.arguments("fit")).history
+    health = kd.callbacks.Health()
+    actual = pair.model.fit(
+        **pair.arguments("fit"), callbacks=[health], distribution=passed
+    ).history
+    assert np.isfinite(actual.pop("gradient_norm")).all()
+    pair.compare_logs(actual, expected)
+
+    x, y, *weights = pair.batch(0)
+    ones = weights[0] if weights else keras.tree.map_structure(lambda a: np.ones(len(a)), y)
+    nans = keras.tree.map_structure(lambda a: np.full(a.shape, np.nan, "float32"), ones)
+    with pytest.raises(FloatingPointError, match="sample_weight.* has NaN"):
+        pair.model.fit(x, y, pair.case.data.batch, 1, 0, [health], sample_weight=nans)
+    pair.reference.reset_metrics()  # as the epoch's start has
 
 
 def roll_back(pair: Pair) -> None:
@@ -149,13 +169,14 @@ RUNS = {
     "fit_with_validation": fit_with_validation,
     "train_on_batch": train_on_batch,
     "resume": resume,
+    "bad_step": bad_step,
     "roll_back": roll_back,
     "evaluate": lambda pair: pair.loop("evaluate"),
     "predict": lambda pair: pair.loop("predict"),
     "call": call,
     "call_in_training": lambda pair: call(pair, training=True),
 }
-TRAINING = ("fit", "fit_with_validation", "train_on_batch", "resume", "roll_back")
+TRAINING = ("fit", "fit_with_validation", "train_on_batch", "resume", "bad_step", "roll_back")
 # These need a built model, and show their effect in a later run.
 CHANGES = {
     "switch": switch,
