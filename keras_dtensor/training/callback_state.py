@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import keras
 import ml_dtypes
@@ -14,7 +14,7 @@ import numpy as np
 from .. import _compat
 from ..backends.aliases import Tree
 
-Callback = keras.callbacks.Callback
+Callback: TypeAlias = keras.callbacks.Callback
 
 
 def offers_state(callback: Callback) -> bool:

@@ -79,9 +79,10 @@ def bad_step(pair: Pair) -> None:
     assert np.isfinite(actual.pop("gradient_norm")).all()
     pair.compare_logs(actual, expected)
 
-    x, y, *weights = pair.batch(0)
-    ones = weights[0] if weights else keras.tree.map_structure(lambda a: np.ones(len(a)), y)
-    nans = keras.tree.map_structure(lambda a: np.full(a.shape, np.nan, "float32"), ones)
+    x, y, *_ = pair.batch(0)
+    nans = np.full(x.shape[:2], np.nan, "float32")
+    if isinstance(y, dict):
+        nans = {"main": nans, "extra": nans[:, 0]}
     with pytest.raises(FloatingPointError, match="sample_weight.* has NaN"):
         pair.model.fit(x, y, pair.case.data.batch, 1, 0, [health], sample_weight=nans)
     pair.reference.reset_metrics()  # as the epoch's start has
