@@ -92,6 +92,10 @@ class Interceptor:
         """`apply` runs the later interceptors, and then the optimizer."""
         return apply(update)
 
+    def result(self, trace: Trace, result: Tree) -> Tree:
+        """What the whole step returns, once all of it has been traced."""
+        return result
+
 
 class Step:
     def __init__(self, layers: Mapping[str, keras.Layer], interceptors: Iterable[Interceptor]):
@@ -228,6 +232,12 @@ def weight_read(weight: keras.Variable, value: Tensor) -> Tensor:
 def gradient(weight: keras.Variable, value: Tensor) -> Tensor:
     for trace, interceptor in _active():
         value = interceptor.gradient(trace, weight, value)
+    return value
+
+
+def result(value: Tree) -> Tree:
+    for trace, interceptor in _active():
+        value = interceptor.result(trace, value)
     return value
 
 

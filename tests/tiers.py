@@ -28,6 +28,8 @@ CORE = {
     "integration/test_patches.py": JAX,
     "test_runtime.py::test_a_process_from_import_to_shutdown": JAX,
     "checkpoint/test_save_and_restore.py::test_format_1_still_opens": ALL,
+    "checkpoint/test_no_rereading.py::test_a_stored_fit": JAX,
+    "training/test_health.py::test_a_run_stops": ALL,
     "embedding/test_config.py": JAX,
     "planner/test_files.py::test_version_1_files": JAX,
     "training/test_saving.py::test_format_1": JAX,

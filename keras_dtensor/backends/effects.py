@@ -32,6 +32,9 @@ class Effects:
         self.patches: dict[Cell, tuple[Tensor, Tensor]] = {}
         # Tensors that a shortcut has gone around, so that no gradient reaches them.
         self.bypassed: list[Tensor] = []
+        # Whether the step's last output can veto it, and the cell that is written all the same.
+        self.has_veto = False
+        self.exempt: Cell | None = None
         # For the features that use the trace; it ends with the trace.
         self.notes: dict[Any, Any] = {}
 
@@ -42,6 +45,13 @@ class Effects:
         """
         self.bad_values.append(bad_values)
         self.checks += messages
+
+    def veto(self, but: Cell | None = None) -> None:
+        """If the step's last output, an int32 scalar, is 1, it changes nothing `but` this cell.
+
+        Unlike a check, this raises nothing, and so the host need not wait for it.
+        """
+        self.has_veto, self.exempt = True, but
 
     def put_rows(self, cell: Cell, ids: Tensor, rows: Tensor) -> None:
         """Overwrite distinct rows of a matrix in place, after the step. Negative ids are idle.

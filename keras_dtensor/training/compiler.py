@@ -43,6 +43,8 @@ class Task:
     function: Callable[[Tree], Tree]
     masks: bool = False
     variant: Hashable = None
+    # They follow the plan's, and the planner's trace goes without them.
+    interceptors: Sequence[Interceptor] = ()
 
 
 @dataclasses.dataclass
@@ -119,11 +121,12 @@ def compile_step(
     heads = Heads(plan, batch.rows, training, _has_fused_loss(model, task) or None)
     planned, attentions = interceptors(plan, structure, batch.rows, training), Attentions(engine)
     chain = [captures, placements, *planned, heads, attentions, OptimizerBuilds()]
+    chain += task.interceptors
     outputs: list[trees.Skeleton] = []
 
     def function(inputs: Sequence[Tensor]) -> list[Tensor]:
         with context.step(structure.layers, chain):
-            result = task.function(skeleton.fill(inputs))
+            result = context.result(task.function(skeleton.fill(inputs)))
             shape, tensors = trees.split(result, keras.ops.convert_to_tensor, task.masks)
         outputs.append(shape)
         return tensors

@@ -28,6 +28,7 @@ distribution = kd.DataParallel()
 GIVEN = {
     "checkpoints.md": MODEL,
     "gpus.md": f"{MODEL}model.save('model.keras')",
+    "health.md": MODEL,
     "hosts.md": f"""{MODEL}
 import tensorflow as tf
 files, global_batch = tf.data.Dataset.range(4), 32

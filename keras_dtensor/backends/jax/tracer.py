@@ -93,7 +93,7 @@ def record(
 def trace(function: StepFunction, batch: Batch, expected: Sequence[Cell]) -> PureStep:
     graph, cells, effects = record(function, batch, expected)
     patched, checks = list(effects.patches), effects.joined_checks()
-    jaxpr = graph.jaxpr
+    jaxpr, has_veto, exempt = graph.jaxpr, effects.has_veto, effects.exempt
     consumed = {id(v) for equation in jaxpr.eqns for v in equation.invars}
     consumed.update(id(v) for i, v in enumerate(jaxpr.outvars) if i >= len(cells))
     written = [i for i in range(len(cells)) if jaxpr.outvars[i] is not jaxpr.invars[i]]
@@ -111,9 +111,14 @@ def trace(function: StepFunction, batch: Batch, expected: Sequence[Cell]) -> Pur
         results = marks.evaluate(graph, [*values, *inputs])
         new, end = [results[i] for i in written], len(cells) + 2 * len(patched)
         patches, outputs = list(results[len(cells) : end]), list(results[end:])
-        if checks:
-            faulty = jnp.any(outputs[0] >= 0)
-            new = [jnp.where(faulty, values[i], results[i]) for i in written]
+        if checks or has_veto:
+            faulty = jnp.any(outputs[0] >= 0) if checks else outputs[-1] > 0
+            if checks and has_veto:
+                faulty |= outputs[-1] > 0
+            new = [
+                results[i] if cells[i] is exempt else jnp.where(faulty, values[i], results[i])
+                for i in written
+            ]
             patches[::2] = [jnp.where(faulty, -1, ids) for ids in patches[::2]]
         return new + patches, outputs
 

@@ -130,10 +130,17 @@ class GraphStep:
 
         changed = [id(owner) for owner in (*self.written, *self.foreign_written)]
         new = [functionalizer.state[key] for key in changed]
-        if functionalizer.faults:
-            new = functionalizer.keep_if_faulty([old[key] for key in changed], new) if new else []
+        effects, code = self._traced.effects, functionalizer.state[FAULT]
+        if effects.has_veto:
+            functionalizer.state[FAULT] = code + outputs[-1]
+            code *= 1 - outputs[-1]  # a NaN may also fail a check, but the veto reports it
+        if functionalizer.faults or effects.has_veto:
+            kept = functionalizer.keep_if_faulty([old[key] for key in changed], new) if new else []
+            pairs = zip(changed, new, kept, strict=True)
+            new = [value if key == id(effects.exempt) else safe for key, value, safe in pairs]
             patches[::2] = [functionalizer.idle_if_faulty(ids) for ids in patches[::2]]
-            outputs.insert(len(found), functionalizer.state[FAULT])
+        if functionalizer.faults:
+            outputs.insert(len(found), code)
             found.append(functools.partial(_raise_fault, functionalizer.faults))
         if checks is not None:
             checks[:] = found
