@@ -6,8 +6,6 @@ import _signal  # type: ignore[import-not-found]
 import contextlib
 import copy
 import functools
-import itertools
-import queue
 import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -480,28 +478,11 @@ class Epochs(EpochIterator):
 
     wrap: Callable[[Iterator[Any]], Iterator[Any]]
     merged = False
-    # Whether the order of a pass depends on how many were begun before it.
-    counts_passes = False
-    _peeked: Iterator[Any] | None = None
 
     def __init__(self, *args: Any, prepare: Callable[[Any], Any] | None = None, **kwargs: Any):
         """`prepare` sees the batches of anything but arrays, before Keras makes them dense."""
         super().__init__(*args, **kwargs)
         self._prepare = None if isinstance(self.data_adapter, ArrayDataAdapter) else prepare
-
-    def peek(self) -> Any:
-        """The first batch or None, in a way that leaves the passes to come as they are."""
-        if not self.counts_passes:
-            return next(self.sample_batches(), None)
-        batches = self.host_batches()
-        first = list(itertools.islice(batches, 1))
-        self._peeked = itertools.chain(first, batches)
-        return next(iter(first), None)
-
-    def drop_prefetched(self) -> None:
-        """A PyDataset's workers keep what a pass left unread, and serve it in the next."""
-        if self._enqueuer is not None and not self.steps_per_epoch:
-            self._enqueuer.ready_queue = queue.Queue(self._enqueuer.ready_queue.maxsize)
 
     @property
     def _enqueuer(self) -> Any:
@@ -529,8 +510,7 @@ class Epochs(EpochIterator):
         return self.data_adapter.num_batches
 
     def _get_iterator(self) -> Iterator[Any]:
-        peeked, self._peeked = self._peeked, None
-        return self.wrap(peeked or self.host_batches())
+        return self.wrap(self.host_batches())
 
     def __next__(self) -> tuple[int, int, Any]:
         return next(self._epoch_iterator)

@@ -56,7 +56,7 @@ class Batch:
     splits_gradients: bool = False
     # How the rows are dealt to micro-batches, by an engine that can. None for all at once.
     cut: Cut | None = None
-    # The rows that the model is called on, if the step itself works in parts.
+    # The rows that the model is called on, which are fewer if the step itself works in parts.
     part_rows: int | None = None
 
     @property

@@ -14,7 +14,7 @@ import keras
 from .. import _compat, backends, context
 from ..attention import Attentions
 from ..backends.aliases import Tensor, Tree
-from ..backends.cuts import Cut, RowsMeet
+from ..backends.cuts import RowsMeet
 from ..backends.effects import Bypassed
 from ..backends.protocols import Batch, Input, Program, Spec
 from ..context import Interceptor
@@ -22,7 +22,6 @@ from ..data import trees
 from ..losses import SparseCategoricalCrossentropy
 from ..losses.fusing import Heads
 from ..parallel import constraints, fsdp, sequence
-from ..parallel.auto.replanning import STEPS
 from ..parallel.placing import Placements
 from ..sharding import LayoutError, Mesh, Plan
 from ..sharding.compiled import Attention, CompiledCollective, CompiledStep
@@ -31,7 +30,7 @@ from ..sharding.records import FSDP
 from ..variables.captures import Captures
 from ..variables.creation import OptimizerBuilds
 from ..variables.structure import Structure
-from .accumulating import Accumulation
+from .micro_batches import MicroBatches
 
 # A short batch that needs this much more working memory than a full one is worth a warning.
 SHORT_BATCH_RATIO, SHORT_BATCH_BYTES = 1.25, 2**23
@@ -46,6 +45,8 @@ class Task:
     function: Callable[[Tree], Tree]
     masks: bool = False
     variant: Hashable = None
+    # They follow the plan's, and the planner's trace goes without them.
+    interceptors: Sequence[Interceptor] = ()
 
 
 @dataclasses.dataclass
@@ -116,61 +117,44 @@ def compile_step(plan: Plan, structure: Structure, given: Given, *, dry: bool = 
     cells = [entry.variable.cell for entry in structure.entries]
     captures = Captures(None if dry else plan.mesh)
     placements = Placements(any(cell.layout.mesh != plan.mesh for cell in cells))
-    parts, accumulation = plan.options.micro_batches if task.name in STEPS else 1, None
-    if parts > 1 and training and batch.rows and not plan.options.exact_micro_batches:
-        accumulation = Accumulation(structure, batch.rows, parts)
-        batch = dataclasses.replace(batch, part_rows=accumulation.rows)
-    elif plan.engine == "xla":
-        batch = dataclasses.replace(batch, cut=Cut.of(batch.rows, batch.parts, parts))
-    rows = batch.part_rows or batch.rows
-    heads = Heads(plan, rows, training, _has_fused_loss(model, task) or None)
-    planned, attentions = interceptors(plan, structure, rows, training), Attentions(plan.engine)
-    first = [captures, placements, *filter(None, [accumulation])]
-    chain = [*first, *planned, heads, attentions, OptimizerBuilds()]
-    paths = list(map(_compat.layer_path, structure.layers.values()))
-    # Why micro-batches save nothing here.
-    unsplit = "the dtensor engine" if plan.engine != "xla" else ""
-
-    def step(inputs: Sequence[Tensor]) -> Tree:
-        return task.function(skeleton.fill(inputs))
-
+    parts = MicroBatches(plan, structure, batch, task.name)
+    heads = Heads(plan, parts.rows, training, _has_fused_loss(model, task) or None)
+    planned, attentions = (
+        interceptors(plan, structure, parts.rows, training),
+        Attentions(plan.engine),
+    )
+    chain = [captures, placements, *parts.interceptors, *planned, heads, attentions]
+    chain += [OptimizerBuilds(), *task.interceptors]
     outputs: list[trees.Skeleton] = []
 
     def function(inputs: Sequence[Tensor]) -> list[Tensor]:
         with context.step(structure.layers, chain):
-            result = accumulation.run(step, inputs) if accumulation else step(inputs)
+            result = context.result(parts.run(lambda x: task.function(skeleton.fill(x)), inputs))
             shape, tensors = trees.split(result, keras.ops.convert_to_tensor, task.masks)
         outputs.append(shape)
         return tensors
 
+    def paths() -> list[str]:
+        return list(map(_compat.layer_path, structure.layers.values()))
+
     while True:
         try:
             if placements.in_stages:
-                batch, unsplit = _in_stages(plan, structure, batch), "placed layers"
-            heads.cut = batch.cut
+                parts.give_up("placed layers")
+                batch = _in_stages(plan, structure, batch)
+            heads.cut = parts.cut
             with _compat.without_stock_distribution():
-                program = backends.current().compile(function, batch, cells, plan.engine)
+                program = backends.current().compile(
+                    function, parts.told(batch), cells, plan.engine
+                )
+            program.replicated |= parts.notes
             batch = dataclasses.replace(batch, sample=())
-            if unsplit and parts > 1 and not accumulation:
-                program.replicated.add(f"the micro-batches (all run at once, because of {unsplit})")
-            paths = list(map(_compat.layer_path, structure.layers.values()))
-            about = backends.current().device_name(), paths, attentions.calls
+            about = backends.current().device_name(), paths(), attentions.calls
             return Compiled(task.name, program, batch, outputs[-1], captures, *about)
         except Bypassed:
             heads.fuses = False
         except RowsMeet as meeting:
-            where = (
-                "the loss, a metric or the step" if meeting.layer is None else paths[meeting.layer]
-            )
-            # Only a full batch is refused, so that no epoch ends in an error.
-            if training and (batch.rows or 0) % batch.parts == 0:
-                raise LayoutError(
-                    f"micro_batches={parts} can't give the whole batch's numbers: in {where}, rows "
-                    "meet other than in a sum that the loss is linear in. Pass "
-                    "exact_micro_batches=False to take such statistics in each part, as gradient "
-                    "accumulation does, or use micro_batches=1."
-                ) from None
-            batch, unsplit = dataclasses.replace(batch, cut=None), where
+            parts.rows_meet(None if meeting.layer is None else paths()[meeting.layer])
         except context.Retrace:
             continue
         except (TypeError, NotImplementedError) as error:
@@ -217,7 +201,7 @@ def _in_stages(plan: Plan, structure: Structure, batch: Batch) -> Batch:
             "Use a smaller batch, or a distribution such as kd.FullySharded()."
         )
     held = (e for e in structure.entries if e.role == "weight" or e.weight is not None)
-    return dataclasses.replace(batch, cut=None, anchored=frozenset(e.variable.cell for e in held))
+    return dataclasses.replace(batch, anchored=frozenset(e.variable.cell for e in held))
 
 
 def check_short_batch(short: Compiled, others: Iterable[Compiled]) -> None:

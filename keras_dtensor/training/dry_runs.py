@@ -21,7 +21,7 @@ from ..planner.profiles import DeviceProfile
 from ..sharding import Plan
 from ..sharding.records import layer_of
 from ..variables.structure import walk
-from . import building, targets, tracing
+from . import building, micro_batches, targets, tracing
 from .api import inherited_session, require_model
 from .compiler import Given, Task, batch_of
 from .session import Session, session_of
@@ -177,5 +177,5 @@ def _trace(model: keras.Model, given: Given, own: Plan, rows: int | None) -> Pro
     laid_out = {layer_of(key) for key, _ in own.outputs}
     with _compat.outside_stateless_scope():
         return tracing.trace_step(
-            model, given, own.engine, laid_out, own.mesh.size, tracing.parts_of(own, rows)
+            model, given, own.engine, laid_out, own.mesh.size, micro_batches.count_of(own, rows)
         )

@@ -91,7 +91,7 @@ class Session:
         if afresh or not state.is_current(structure):
             plan = state.make_plan(structure, state.distribution, state.whole)
         else:
-            plan = dataclasses.replace(state.plan, engine=state.engine)
+            plan = state.running_plan
         replicated = {op for c in self.programs.values() for op in c.program.replicated}
         plan = dataclasses.replace(plan, replicated=tuple(sorted(replicated)))
         if self.programs and state.is_current(structure) and plan == state.plan:
@@ -195,8 +195,7 @@ class Session:
         while True:
             try:
                 with state.policy(state.structure, state.distribution).scope():  # for new variables
-                    plan = dataclasses.replace(state.plan, engine=state.engine)
-                    return compiler.compile_step(plan, state.structure, given)
+                    return compiler.compile_step(state.running_plan, state.structure, given)
             except EngineError as error:
                 if state.engine == last:
                     raise

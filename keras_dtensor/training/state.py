@@ -23,7 +23,7 @@ from ..variables import annotating, scopes
 from ..variables import variable as variables
 from ..variables.structure import Structure, unlisted_variables, walk
 from ..variables.variable import ORIGIN, OWN_AXES, is_sharded
-from . import hosts, tracing
+from . import hosts, micro_batches, tracing
 from .compiler import Given
 
 
@@ -45,6 +45,11 @@ class ModelState:
         # What traces have told of tensor parallelism, and under which distribution.
         self._splits: tuple[Distribution | None, tensor.Splits] = None, {}
         _states.add(self)
+
+    @property
+    def running_plan(self) -> Plan:
+        """The plan, for the engine that a step may have had to fall back to."""
+        return dataclasses.replace(self.plan, engine=self.engine)
 
     def give(self, distribution: Distribution, whole: bool) -> None:
         """Take another distribution, without moving yet."""
@@ -123,7 +128,7 @@ class ModelState:
         replanner = self._replanner_of(auto) or Replanner(auto)
         if is_due := replanner.is_due(self.structure, step, arrays):
             laid_out = replanner.laid_out(self.structure, self.engine)
-            problem = self.trace_step(given, laid_out, tracing.parts_of(self.plan))
+            problem = self.trace_step(given, laid_out, micro_batches.count_of(self.plan))
             replanner.start(walk(self.model), step, arrays, problem)
             self._replanner = replanner
         return is_due

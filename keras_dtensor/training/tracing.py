@@ -14,7 +14,6 @@ import numpy as np
 from .. import _compat, backends, context
 from ..attention import Attentions, stand_ins
 from ..backends.aliases import Tensor
-from ..backends.cuts import Cut
 from ..backends.effects import Bypassed
 from ..backends.passes.graph import Graph
 from ..backends.protocols import Input, Spec, Trace
@@ -23,7 +22,7 @@ from ..data import trees
 from ..losses import stand_ins as loss_stand_ins
 from ..parallel import planning
 from ..planner.problem import Problem, Weight
-from ..sharding import Layout, Mesh, Plan
+from ..sharding import Layout, Mesh
 from ..sharding.records import layer_of
 from ..variables import creation
 from ..variables.captures import Captures
@@ -33,19 +32,6 @@ from .compiler import Given, batch_of
 from .updates import HeldUpdates
 
 _NOWHERE = Mesh({"batch": 1})
-
-
-def parts_of(plan: Plan, rows: int | None = None) -> int:
-    """How many micro-batches hold their activations in turn. `rows` are split as `plan` says."""
-    parts = plan.options.micro_batches
-    if not plan.options.exact_micro_batches:
-        return parts
-    if plan.engine != "xla":
-        return 1
-    if rows is None:
-        return parts
-    cut = Cut.of(rows, Layout((plan.batch_axes,), plan.mesh).parts[0], parts)
-    return -(-cut.pieces // cut.step) if cut else 1
 
 
 def trace_step(

@@ -8,10 +8,12 @@ import tempfile
 from unittest import mock
 
 import keras
+import numpy as np
 import pytest
 
 import keras_dtensor as kd
 from keras_dtensor import attention
+from keras_dtensor.backends.xla.micro_batches import schedule
 
 from . import models
 from .cases import Case
@@ -65,6 +67,26 @@ def resume(pair: Pair) -> None:
     pair.model = pair.new_model(built=True)
     actual = fit(pair.model, pair.next_distribution(pair.model))
     pair.compare_logs(*({k: v[-1] for k, v in logs.items()} for logs in (actual, expected)))
+
+
+def bad_step(pair: Pair) -> None:
+    """Trains under `Health`, and then meets a batch whose sample weights are NaN."""
+    passed, pair.pending = pair.pending, None
+    expected = pair.reference.fit(**pair.arguments("fit")).history
+    health = kd.callbacks.Health()
+    actual = pair.model.fit(
+        **pair.arguments("fit"), callbacks=[health], distribution=passed
+    ).history
+    assert np.isfinite(actual.pop("gradient_norm")).all()
+    pair.compare_logs(actual, expected)
+
+    x, y, *_ = pair.batch(0)
+    nans = np.full(x.shape[:2], np.nan, "float32")
+    if isinstance(y, dict):
+        nans = {"main": nans, "extra": nans[:, 0]}
+    with pytest.raises(FloatingPointError, match="sample_weight.* has NaN"):
+        pair.model.fit(x, y, pair.case.data.batch, 1, 0, [health], sample_weight=nans)
+    pair.reference.reset_metrics()  # as the epoch's start has
 
 
 def roll_back(pair: Pair) -> None:
@@ -149,13 +171,14 @@ RUNS = {
     "fit_with_validation": fit_with_validation,
     "train_on_batch": train_on_batch,
     "resume": resume,
+    "bad_step": bad_step,
     "roll_back": roll_back,
     "evaluate": lambda pair: pair.loop("evaluate"),
     "predict": lambda pair: pair.loop("predict"),
     "call": call,
     "call_in_training": lambda pair: call(pair, training=True),
 }
-TRAINING = ("fit", "fit_with_validation", "train_on_batch", "resume", "roll_back")
+TRAINING = ("fit", "fit_with_validation", "train_on_batch", "resume", "bad_step", "roll_back")
 # These need a built model, and show their effect in a later run.
 CHANGES = {
     "switch": switch,
@@ -178,6 +201,9 @@ def _limits(case: Case):
         if any("in_blocks" in part.tags for part in models.parts_of(case.net)):
             stack.enter_context(mock.patch.object(attention, "LONG", models.LENGTH))
             stack.enter_context(mock.patch.object(attention.blockwise, "SMALLEST_BLOCK", 3))
+        # Where rows meet, micro-batches would be refused. With enough passes they are exact.
+        if any("rows_meet" in part.tags for part in models.parts_of(case.net)):
+            stack.enter_context(mock.patch.object(schedule, "MAX_COSTLY_PASSES", 99))
         yield
 
 

@@ -100,12 +100,8 @@ def _split_batch(rows: int) -> Batch | None:
     """The step's, if these are its rows and code can be run on each device."""
     if not isinstance(trace := tracing.current, JaxTrace) or not manual.is_possible(trace.batch):
         return None
-    batch = trace.batch
-    sizes = (
-        [batch.part_rows, batch.rows % batch.part_rows]
-        if batch.rows and batch.part_rows
-        else [batch.rows]
-    )
+    batch, part = trace.batch, trace.batch.part_rows or trace.batch.rows
+    sizes = (part, batch.rows % part) if batch.rows and part else ()
     return batch if any(size and rows % size == 0 for size in sizes) else None
 
 

@@ -1,0 +1,77 @@
+"""Decides how one step works through its micro-batches: in the engine, in the trace, or at once."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+from ..backends.aliases import Tensor, Tree
+from ..backends.cuts import Cut
+from ..backends.protocols import Batch
+from ..parallel.auto.replanning import STEPS
+from ..sharding import Layout, LayoutError, Plan
+from ..variables.structure import Structure
+from .accumulating import Accumulation
+
+
+def count_of(plan: Plan, rows: int | None = None) -> int:
+    """How many micro-batches hold their activations in turn. `rows` are split as `plan` says."""
+    count = plan.options.micro_batches
+    if not plan.options.exact_micro_batches:
+        return count
+    if plan.engine != "xla":
+        return 1
+    if rows is None:
+        return count
+    cut = Cut.of(rows, Layout((plan.batch_axes,), plan.mesh).parts[0], count)
+    return -(-cut.pieces // cut.step) if cut else 1
+
+
+class MicroBatches:
+    def __init__(self, plan: Plan, structure: Structure, batch: Batch, step: str) -> None:
+        self._count = plan.options.micro_batches if step in STEPS else 1
+        self._batch, self._training = batch, step == "train"
+        self.interceptors: list[Accumulation] = []
+        self.cut: Cut | None = None
+        # For `plan.replicated`.
+        self.notes: set[str] = set()
+        if (
+            self._count > 1
+            and self._training
+            and batch.rows
+            and not plan.options.exact_micro_batches
+        ):
+            self.interceptors.append(Accumulation(structure, batch.rows, self._count))
+        else:
+            self.cut = Cut.of(batch.rows, batch.parts, self._count)
+        if plan.engine != "xla":
+            self.give_up(f"the {plan.engine} engine")
+
+    @property
+    def rows(self) -> int | None:
+        """Those that the model is called on."""
+        return self.interceptors[0].rows if self.interceptors else self._batch.rows
+
+    def told(self, batch: Batch) -> Batch:
+        """`batch`, with what the engine must know."""
+        return dataclasses.replace(batch, cut=self.cut, part_rows=self.rows)
+
+    def run(self, step: Callable[[Sequence[Tensor]], Tree], inputs: Sequence[Tensor]) -> Tree:
+        return self.interceptors[0].run(step, inputs) if self.interceptors else step(inputs)
+
+    def give_up(self, cause: str) -> None:
+        if self.cut:
+            self.cut = None
+            self.notes.add(f"the micro-batches (all run at once, because of {cause})")
+
+    def rows_meet(self, layer: str | None) -> None:
+        """Only a batch that the devices divide is refused, so that no epoch ends in an error."""
+        where = layer or "the loss, a metric or the step"
+        if self._training and (self._batch.rows or 0) % self._batch.parts == 0:
+            raise LayoutError(
+                f"micro_batches={self._count} can't give the whole batch's numbers: in {where}, "
+                "rows meet other than in a sum that the loss is linear in. Pass "
+                "exact_micro_batches=False to take such statistics in each part, as gradient "
+                "accumulation does, or use micro_batches=1."
+            ) from None
+        self.give_up(where)
