@@ -90,13 +90,15 @@ def task(name):
 
 
 def traffic(name):
+    import keras
+
     import keras_dtensor as kd
 
     kd.initialize(virtual_cpus=1)
     with kd.weightless():
         model, batch = task(name)
-        model.compile("adamw", kd.losses.SparseCategoricalCrossentropy(True), weighted_metrics=[])
-    model.compile(model.optimizer, model.loss, metrics=[], weighted_metrics=[])
+        loss = kd.losses.SparseCategoricalCrossentropy(from_logits=True)
+        keras.Model.compile(model, "adamw", loss)  # without KerasHub's metrics
     rules = kd.LayoutMap(kd.Mesh({"batch": 2, "model": 4}), MEGATRON[name])
     derived, by_hand = (
         kd.plan(model, distribution, batch, compile_for="h100")
@@ -170,9 +172,8 @@ def traffic_rows():
 
 
 def large_rows():
-    got = measured(
-        "llama", (80, 64, 8192, 28672), 64, {"fsdp": 8, "tensor": 8, "remat": True} | LARGE
-    )
+    savers = {"remat": True, "sequence_parallel": True}
+    got = measured("llama", (80, 64, 8192, 28672), 64, {"fsdp": 8, "tensor": 8} | savers)
     figure = f"{got['memory'] / GIB:.1f} GiB (estimated: {got['estimate'] / GIB:.1f})"
     show("Llama 70B, 64 rows of 8,192 tokens, `fsdp=8, tensor=8`", figure, "≤ 72")
 
@@ -199,7 +200,6 @@ def speed_rows():
     )
 
 
-LARGE = {"sequence_parallel": True}
 WORKERS = {"traffic": traffic, "llama": llama, "accumulation": accumulation}
 GROUPS = {"traffic": traffic_rows, "parts": parts_rows, "large": large_rows, "speed": speed_rows}
 

@@ -58,7 +58,9 @@ class Costs:
         grid = self._grid = options.grid
         self._batch, self._model = grid.batch, grid.model
         self._b, self._m = grid.parts(grid.batch), grid.parts(grid.model)
-        self._row_parts, self._parts = _row_parts(options.problem, self._b), options.problem.parts
+        self._row_parts = _row_parts(options.problem, self._b)
+        own_rows = round((options.problem.rows or 1) / self._row_parts)
+        self._parts = min(options.problem.parts, own_rows)
 
         # Whether gradients stay whole until an all-reduce at their deadline, which copies them.
         self._sums_last = not profile.reduce_scatter
@@ -78,7 +80,12 @@ class Costs:
             self._connect(flow)
 
     def _share(self, value: Value, split: bool) -> float:
-        return value.tensor.bytes / self._row_parts ** (value.row is not None) / self._m**split
+        return (
+            self._of_one_part(value) / self._row_parts ** (value.row is not None) / self._m**split
+        )
+
+    def _of_one_part(self, value: Value) -> float:
+        return value.tensor.bytes / self._parts ** (value.row is not None)
 
     def flops(self, node: Node, option: Option) -> float:
         """One device's part of an op's arithmetic."""
@@ -95,7 +102,7 @@ class Costs:
             is_split = find(labels, label) is not None
             size = self._share(value, is_split or option.scatter is not None)
             if node.kind is Kind.INPUT:
-                column.held.append(Held(OTHER, size * count))
+                column.held.append(Held(OTHER, size * count * self._parts))
             elif value.stored:
                 column.held.append(Held(ACTIVATIONS, size, unit.held[value.index]))
             if node.kind is not Kind.MARK:
@@ -111,10 +118,8 @@ class Costs:
             if over and node.feeds and self._sums_last:
                 column.held.append(Held(GRADIENTS, partial, unit.held[SUMMING]))
         column.flops += flops * count
-        column.seconds += (
-            count
-            * self._parts
-            * (flops / self.profile.flops + moved / self.profile.memory_bandwidth)
+        column.seconds += count * (
+            flops / self.profile.flops + self._parts * moved / self.profile.memory_bandwidth
         )
 
     def _charge_weight(self, column: Column, unit: Unit, storage: Storage) -> None:
@@ -136,7 +141,9 @@ class Costs:
         for node in sums:
             summed = local * node.outputs[0].tensor.bytes / size  # in the compute dtype
             if node.kind is Kind.LOOKUP and self._is_table(storage):  # the rows' gradients travel
-                rows = max(use.value.tensor.bytes for use in node.uses if use.value.row is not None)
+                rows = max(
+                    self._of_one_part(use.value) for use in node.uses if use.value.row is not None
+                )
                 self._send(column, "all-gather", self._batch, rows, weight.path, count)
                 held = size / of_gradient if len(sums) == 1 else held
             elif self.profile.reduce_scatter:
@@ -205,8 +212,9 @@ class Costs:
         if value.node.weight:
             self._connect_weight(flow, size, is_cast=scale != 1)
         elif value.row is not None and not all(map(_keeps_rows, flow.uses)):
-            self._send(self.columns[0], "all-gather", self._batch, value.tensor.bytes, layer, count)
-            self.columns[0].held.append(Held(GATHERED, value.tensor.bytes - size, flow.used))
+            whole = self._of_one_part(value)
+            self._send(self.columns[0], "all-gather", self._batch, whole, layer, count)
+            self.columns[0].held.append(Held(GATHERED, whole - size, flow.used))
 
         changes: dict[int | None, list[Expression]] = collections.defaultdict(list)
         for use in flow.uses:
@@ -256,7 +264,7 @@ class Costs:
             scattered = bool(over)
             for use in flow.uses if self._is_table(option.storage) else ():
                 if use.node.kind is Kind.LOOKUP:
-                    rows = use.node.outputs[0].tensor.bytes
+                    rows = self._of_one_part(use.node.outputs[0])
                     self._send(column, "all-reduce", self._batch, rows, node.layer, count)
                     scattered &= len(flow.uses) > 1
             if scattered:

@@ -53,7 +53,7 @@ class Problem:
     outputs: Mapping[str, Axes]
     whole: bool = False
     constrains: bool = True
-    # How many micro-batches a step has. The graph is of one.
+    # How many micro-batches hold their activations in turn.
     parts: int = 1
 
 

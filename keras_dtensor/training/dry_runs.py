@@ -23,7 +23,7 @@ from ..sharding.records import layer_of
 from ..variables.structure import walk
 from . import building, micro_batches, targets, tracing
 from .api import inherited_session, require_model
-from .compiler import Given, Task, batch_of
+from .compiler import Given, Task
 from .session import Session, session_of
 
 
@@ -90,7 +90,7 @@ def plan(
         return found
     costs = automatic.profile_for(gpu if profile is None else profile)
     with targets.as_on(gpu, found.mesh.size, costs):
-        problem = _trace(model, given, found, batch_of(given[2], found.mesh, ()).rows)
+        problem = _trace(model, given, found)
         if found.options.finds_layouts:
             found = tensor.derived(found, walk(model), tensor.splits(found, problem, True))
         if chosen.remat:
@@ -108,7 +108,7 @@ def _automatic(model: keras.Model, auto: AutoParallel, given: Given, gpu: str | 
     limit = auto._limit(runs_here=is_for_these and not gpu)
     own = automatic.own_plans(auto, walk(model), backends.current().engines[0])[0]
     with targets.as_on(gpu, auto.mesh.size, auto.profile):
-        problem = _trace(model, given, dataclasses.replace(own, options=auto._options()), None)
+        problem = _trace(model, given, dataclasses.replace(own, options=auto._options()))
         chooser = automatic.Chooser(auto, walk(model), problem, limit)
         found = chooser.best(checked=gpu is not None)
         while True:
@@ -173,9 +173,9 @@ def _step(model: keras.Model, batch: tuple[Any, ...]) -> Given:
         )
 
 
-def _trace(model: keras.Model, given: Given, own: Plan, rows: int | None) -> Problem:
+def _trace(model: keras.Model, given: Given, own: Plan) -> Problem:
     laid_out = {layer_of(key) for key, _ in own.outputs}
     with _compat.outside_stateless_scope():
         return tracing.trace_step(
-            model, given, own.engine, laid_out, own.mesh.size, micro_batches.count_of(own, rows)
+            model, given, own.engine, laid_out, own.mesh.size, micro_batches.count_of(own)
         )

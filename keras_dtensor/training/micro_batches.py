@@ -9,22 +9,15 @@ from ..backends.aliases import Tensor, Tree
 from ..backends.cuts import Cut
 from ..backends.protocols import Batch
 from ..parallel.auto.replanning import STEPS
-from ..sharding import Layout, LayoutError, Plan
+from ..sharding import LayoutError, Plan
 from ..variables.structure import Structure
 from .accumulating import Accumulation
 
 
-def count_of(plan: Plan, rows: int | None = None) -> int:
-    """How many micro-batches hold their activations in turn. `rows` are split as `plan` says."""
-    count = plan.options.micro_batches
-    if not plan.options.exact_micro_batches:
-        return count
-    if plan.engine != "xla":
-        return 1
-    if rows is None:
-        return count
-    cut = Cut.of(rows, Layout((plan.batch_axes,), plan.mesh).parts[0], count)
-    return -(-cut.pieces // cut.step) if cut else 1
+def count_of(plan: Plan) -> int:
+    """How many micro-batches hold their activations in turn."""
+    saves = plan.engine == "xla" or not plan.options.exact_micro_batches
+    return plan.options.micro_batches if saves else 1
 
 
 class MicroBatches:

@@ -16,7 +16,7 @@ from ..attention import Attentions, stand_ins
 from ..backends.aliases import Tensor
 from ..backends.effects import Bypassed
 from ..backends.passes.graph import Graph
-from ..backends.protocols import Input, Spec, Trace
+from ..backends.protocols import Spec, Trace
 from ..context import Interceptor, Output
 from ..data import trees
 from ..losses import stand_ins as loss_stand_ins
@@ -44,17 +44,13 @@ def trace_step(
 ) -> Problem:
     """The problem of planning a step, with nothing fixed yet.
 
-    The layers `laid_out` are marked even if they only pass on another's output. The trace is
-    of one of `parts` micro-batches.
+    The layers `laid_out` are marked even if they only pass on another's output. The step works
+    through `parts` micro-batches.
     """
     task, skeleton, arrays = given
-    if parts > 1 and (rows := batch_of(arrays, _NOWHERE, ()).rows):
-        arrays = [
-            _first_rows(x, -(-rows // parts)) if x.shape[:1] == (rows,) else x for x in arrays
-        ]
     batch, structure = batch_of(arrays, _NOWHERE, ()), walk(model)
     marker, held = _Marker(laid_out), HeldUpdates(model)
-    heads = loss_stand_ins.Heads(devices, None)
+    heads = loss_stand_ins.Heads(devices * parts, None)
     # The weights of each optimizer, by its id, and those whose gradients end the step's outputs.
     updated: dict[int, Sequence[keras.Variable]] = {}
     trained: list[keras.Variable] = []
@@ -108,13 +104,6 @@ def trace_step(
         if entry.role == "weight"
     ]
     return Problem(graph, batch.rows, weights, marker.paths, others, engine, {}, parts=parts)
-
-
-def _first_rows(array: Input, count: int) -> np.ndarray:
-    """Only text, which the host processes, needs its values."""
-    if isinstance(array, np.ndarray):
-        return array[:count]
-    return np.broadcast_to(np.zeros((), array.dtype), (count, *array.shape[1:]))
 
 
 class _Marker(Interceptor):

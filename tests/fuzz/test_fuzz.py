@@ -64,6 +64,12 @@ REGRESSIONS = {
     "loading_a_subclass_with_a_table": Case(
         Net("subclassed", "whole_table"), actions=("deepcopy", "predict")
     ),
+    "planning_for_parts_of_a_fixed_batch": Case(
+        Net(blocks=("stateful_rnn",)),
+        data=Data(batch=8),
+        first=Spread("hybrid", (2, 2), options=("two_parts", "saved_plan")),
+        actions=("train_on_batch",),
+    ),
     "copied_weights": Case(actions=("train_on_batch", "copy_weights", "train_on_batch")),
 }
 

@@ -9,6 +9,7 @@ import keras_dtensor as kd
 
 from ..embedding.reference import bags, model_of, one_table
 from ..support import (
+    ON_TENSORFLOW,
     assert_close,
     assert_fits_like_stock,
     assert_same_state,
@@ -78,6 +79,21 @@ def contrastive():
     return mlp(loss=loss)
 
 
+class Picks(layers.Layer):
+    """Each row reads some of its own units."""
+
+    def call(self, x):
+        chosen = ops.cast(ops.argsort(ops.stop_gradient(x))[:, :4], "int32")
+        picked = ops.take_along_axis(x, chosen, axis=1)
+        if keras.backend.backend() == "jax":
+            picked += x[ops.arange(x.shape[0]), chosen[:, 0]][:, None]
+        return picked
+
+
+def picking():
+    return mlp(middle=[Picks()])
+
+
 def scaled():
     return mlp(keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(), 2.0**10))
 
@@ -98,6 +114,7 @@ CASES = {
     "recurrent": (recurrent, IDS, Y, {}),
     "convolutional": (convolutional, normal(16, 8, 8, 2), Y, {}),
     "contrastive": (contrastive, X, Y, {}),
+    "picking": (picking, X, Y, {}),
     "scaled": (scaled, X, Y, {}),
 }
 
@@ -116,7 +133,8 @@ def test_the_numbers_are_those_of_the_whole_batch(name):
             "the micro-batches (all run at once, because of the dtensor engine)"
         ]
     else:  # a mean over what the model itself has masked needs its count first
-        assert len(notes(model)) == (name in ("weighted", "contrastive"))
+        twice = "weighted", "contrastive", *["picking"] * ON_TENSORFLOW
+        assert len(notes(model)) == (name in twice)
         assert " while(" in kd.plan(model).compiled.text
 
 

@@ -82,6 +82,16 @@ def integer(number: int) -> Native:
     return stablehlo.constant(ir.DenseElementsAttr.get(np.array(number, np.int32)))
 
 
+def recounted(indices: Native, dimension: int, vector: int, entry: int) -> Native:
+    """With one entry of each index vector replaced by its place in the part, along `dimension`."""
+    entries = stablehlo.iota(
+        ir.RankedTensorType.get(indices.type.shape, integer(0).type.element_type), vector
+    )
+    wanted = stablehlo.broadcast_in_dim(entries.type, integer(entry), [])
+    is_it = stablehlo.compare(entries, wanted, stablehlo.ComparisonDirectionAttr.get("EQ"))
+    return stablehlo.select(is_it, stablehlo.iota(indices.type, dimension), indices)
+
+
 def zeros(kind: Any) -> Native:
     scalar = stablehlo.convert(ir.RankedTensorType.get([], kind.element_type), integer(0))
     return stablehlo.broadcast_in_dim(kind, scalar, [])

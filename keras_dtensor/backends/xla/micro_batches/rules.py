@@ -13,6 +13,7 @@ from jax.extend.mlir.dialects import stablehlo
 
 from ...passes.ops import Rules
 from ..constraints import CONSTRAINT_TARGET
+from . import counting
 from .reading import BARRIER, Op, Value
 
 Labels = Sequence[Hashable | None]
@@ -225,6 +226,20 @@ def _scatter(op: Op) -> Signature | None:
     return labels, labels[:1]
 
 
+def counted_entry(op: Op, dimension: int) -> tuple[int, int] | None:
+    """Where a gather's or a scatter's indices hold a place along the table's `dimension`: the
+    dimension of their vectors, and the entry."""
+    if op.name == "gather":
+        given = stablehlo.GatherDimensionNumbers(op["dimension_numbers"])
+        indexed = list(given.start_index_map)
+    elif op.name == "scatter":
+        given = stablehlo.ScatterDimensionNumbers(op["scatter_dimension_numbers"])
+        indexed = list(given.scattered_dims_to_operand_dims)
+    else:
+        return None
+    return (given.index_vector_dim, indexed.index(dimension)) if dimension in indexed else None
+
+
 def _indexed(
     values: Sequence[Value],
     vector: int,
@@ -238,6 +253,10 @@ def _indexed(
     picks = [None if d == vector else ("pick", d) for d in range(len(indices.shape))]
     of_table: dict[int, Hashable] = {d: picks[there] for d, there in zip(*paired, strict=True)}
     sliced = [d for d in range(len(table.shape)) if d not in dropped and d not in of_table]
+    for entry, there in counting.counters(indices, vector).items():
+        is_free = picks[there] not in of_table.values() and indexed[entry] in dropped
+        if is_free and table.shape[indexed[entry]] == indices.shape[there]:
+            of_table[indexed[entry]] = picks[there]
     for d, there in zip(sliced, window, strict=True):
         if table.shape[d] == rows.shape[there] and d not in indexed:
             of_table[d] = d

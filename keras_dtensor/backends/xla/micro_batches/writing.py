@@ -13,7 +13,7 @@ from jax.extend.mlir.dialects import stablehlo
 from . import reading, rules
 from .forms import HINT, SUM, Flow, Form, Rows, Split
 from .needs import Need, Needs
-from .parts import Native, Part, integer, zeros
+from .parts import Native, Part, integer, recounted, zeros
 from .reading import BARRIER, BRANCHES, MANUAL, Block, Op, Value
 from .schedule import Pass, Schedule
 
@@ -102,6 +102,10 @@ class _Writer:
         rows = next((form for form in split.outputs if isinstance(form, Rows)), None)
         if rows and op.name == "iota" and op["iota_dimension"].value == rows.dimension:
             return [self._part.places(op.outputs[0], rows)]
+        table, indices = (*split.inputs, None, None)[:2]
+        if isinstance(table, Rows) and (entry := rules.counted_entry(op, table.dimension)):
+            assert isinstance(indices, Rows)
+            inputs[1] = recounted(inputs[1], indices.dimension, *entry)
         new, count = op.native.clone(), len(op.native.operands)
         new.operation.location = op.location
         for position in range(count):
