@@ -69,6 +69,8 @@ def test_gpt2_keeps_cudnns_attention(compiled):  # noqa: F811
 
 @pytest.mark.parametrize("name", ["llama", "mistral", "keras"])
 def test_cudnn_takes_a_masks_parts_and_other_padding_goes_around_it(name):
+    distribution = kd.HybridParallel(micro_batches=2) if name == "llama" else kd.DataParallel()
+
     def make():
         return attending(name, 512, width=64, dtype="mixed_bfloat16")
 
@@ -76,7 +78,7 @@ def test_cudnn_takes_a_masks_parts_and_other_padding_goes_around_it(name):
     at_the_end = np.arange(512) < np.array([[512], [200], [1], [0]])
     ids = np.concatenate([at_the_end, integers(2, 4, 512)]).astype("int32")
     given = {"batch_size": 4, "tolerance": 3e-2}
-    model, reference = assert_fits_alike(make, kd.DataParallel(), *data(ids), **given)
+    model, reference = assert_fits_alike(make, distribution, *data(ids), **given)
     assert kd.plan(model).compiled.attention[0].kernel == "fused"
     x = data(ids)[0]
     assert_close(model.predict(x, 4, verbose=0), reference.predict(x, 4, verbose=0), 0.25)

@@ -78,12 +78,13 @@ def test_a_mesh_that_leaves_a_process_out_is_refused(mesh):
     "distribution",
     [
         megatron,
+        lambda: kd.HybridParallel(fsdp=2, tensor=2, micro_batches=2),
         lambda: megatron(MESHES["1x4"]),
         lambda: megatron(kd.Mesh({"model": 2, "batch": 2})),
         lambda: megatron(kd.Mesh({"batch": 2, "model": 2}, [[0, 3], [1, 2]])),
         lambda: kd.FullySharded(SQUARE),
     ],
-    ids=["2x2", "1x4", "model-first", "own-order", "fully-sharded"],
+    ids=["2x2", "hybrid", "1x4", "model-first", "own-order", "fully-sharded"],
 )
 def test_70_rows_at_batch_16_equal_one_device(distribution):
     model, reference = assert_fits_alike(

@@ -29,9 +29,9 @@ def hybrid(**options):
     return kd.HybridParallel(fsdp=2, tensor=2, **options)
 
 
-def transformer(heads=4, key_heads=2, hidden=48):
+def transformer(heads=4, key_heads=2, hidden=48, length=6):
     """Its names tell nothing."""
-    inputs = keras.Input((6,), dtype="int32")
+    inputs = keras.Input((length,), dtype="int32")
     table = layers.ReversibleEmbedding(33, 16, name="a")
     x = table(inputs)
     normed = layers.LayerNormalization(name="b")(x)
@@ -191,6 +191,19 @@ def test_generate_keeps_its_cache_split_by_rows_and_heads():
     if text := kd.plan(model).compiled.text:
         caches = set(re.findall(r"f32\[(\d+),2,2,6,(\d+),4\]", text))
         assert caches == {("4", "1")}
+
+
+@ON_JAX
+@pytest.mark.parametrize("name", ["rules", "hybrid"])
+def test_an_estimate_holds_with_two_axes_that_split_the_weights(name):
+    rules = {"c/(query|key|value)/kernel": ("fsdp", "model", None), "d/kernel": ("fsdp", "model")}
+    rules |= {"c/attention_output/kernel": ("model", None, "fsdp"), "e/kernel": ("model", "fsdp")}
+    by_rules = kd.ModelParallel(kd.LayoutMap(kd.Mesh({"batch": 1, "fsdp": 2, "model": 2}), rules))
+    distribution = by_rules if name == "rules" else hybrid(micro_batches=2)
+    model, ids = transformer(length=128), integers(33, 8, 128)
+    estimate = kd.plan(model, distribution, (ids, ids)).estimate
+    model.train_on_batch(ids, ids, distribution=distribution)
+    assert estimate.memory_bytes == pytest.approx(kd.plan(model).compiled.memory_bytes, rel=0.25)
 
 
 @ON_JAX

@@ -44,8 +44,8 @@ def weighted():
     return mlp(optimizer, loss, [dense, AddsLosses()], weighted_metrics=metrics)
 
 
-def masked(loss=keras.losses.SparseCategoricalCrossentropy):
-    inputs = keras.Input((6,), dtype="int32")
+def masked(loss=keras.losses.SparseCategoricalCrossentropy, length=6):
+    inputs = keras.Input((length,), dtype="int32")
     x = layers.Embedding(11, 8, mask_zero=True)(inputs)
     x = layers.MultiHeadAttention(2, 4)(x, x, use_causal_mask=True)
     model = keras.Model(inputs, layers.Dense(11)(layers.LayerNormalization()(x)))
@@ -55,6 +55,10 @@ def masked(loss=keras.losses.SparseCategoricalCrossentropy):
 
 def fused():
     return masked(kd.losses.SparseCategoricalCrossentropy)
+
+
+def long():
+    return masked(length=24)
 
 
 def recurrent():
@@ -154,6 +158,16 @@ def test_evaluate_and_predict_work_in_parts_too():
         assert kd.plan(model).engine == "dtensor" or " while(" in kd.plan(model).compiled.text
 
 
+@UNDER_XLA
+@pytest.mark.usefixtures("small_blocks")
+def test_long_attention_skips_the_blocks_that_its_own_part_masks():
+    ids = integers(11, 8, 24) * (np.arange(24) < integers(25, 8, 1))
+    distribution = kd.HybridParallel(fsdp=2, tensor=2, micro_batches=2, remat=True)
+    plan = kd.plan(assert_fits_like_stock(long, distribution, ids, ids, batch_size=8))
+    assert plan.compiled.attention[0].kernel == "blockwise"
+    assert not plan.replicated
+
+
 def test_dropout_draws_the_whole_batchs_mask():
     def trained(distribution):
         model = mlp(middle=[layers.Dropout(0.5, seed=1), layers.GaussianNoise(0.1, seed=2)])
@@ -174,6 +188,18 @@ def test_a_tables_rows_get_the_whole_batchs_gradients():
         return model
 
     assert_same_state(trained(kd.DataParallel(micro_batches=2)), trained(kd.DataParallel(ONE)))
+
+
+@pytest.mark.parametrize("exact", [True, False])
+def test_health_sees_the_whole_gradient_and_names_a_fault_in_any_part(exact):
+    def fit(x, distribution):
+        health = [kd.callbacks.Health()]
+        return mlp().fit(x, Y, 16, 1, 0, health, shuffle=False, distribution=distribution).history
+
+    distribution = kd.FullySharded(PAIR, micro_batches=2, exact_micro_batches=exact)
+    assert_close(fit(X, distribution), fit(X, kd.DataParallel(ONE)))
+    with pytest.raises(FloatingPointError, match="the layer .*up has NaN"):
+        fit(np.where(np.arange(16)[:, None] == 2, np.nan, X), distribution)
 
 
 class OwnStep(keras.Sequential):
@@ -221,14 +247,17 @@ def test_inexact_parts_are_gradient_accumulation(remat):
 @pytest.mark.parametrize("exact", [True, False])
 def test_activations_are_held_for_one_part_at_a_time(exact):
     def working(**options):
+        """By the compiler, and by our estimate."""
         middle = [
             part for _ in range(3) for part in (layers.Dense(64, "gelu"), layers.Dropout(0.1))
         ]
         model, distribution = mlp(middle=middle), kd.FullySharded(PAIR, **options)
-        model.train_on_batch(normal(4096, 8), normal(4096, 4), distribution=distribution)
-        return kd.plan(model).compiled.working_bytes
+        batch = normal(4096, 8), normal(4096, 4)
+        estimate = dict(kd.plan(model, distribution, batch).estimate.memory)["activations"]
+        model.train_on_batch(*batch, distribution=distribution)
+        return np.array([kd.plan(model).compiled.working_bytes, estimate])
 
-    assert working(micro_batches=4, exact_micro_batches=exact) < 0.35 * working()
+    assert all(working(micro_batches=4, exact_micro_batches=exact) < 0.35 * working())
 
 
 @pytest.mark.engines("jax")

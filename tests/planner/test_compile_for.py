@@ -23,16 +23,16 @@ def eight():
     return kd.Mesh({"batch": 8})
 
 
-def llama(distribution, gpu="h100", length=LENGTH, **more):
+def llama(distribution, gpu="h100", length=LENGTH, rows=None, **more):
     import keras_hub
 
     with kd.weightless():
-        sizes = CLASSES, 1, 2, WIDTH, 384, 1
+        sizes = CLASSES, 1, 2, WIDTH, 384, distribution.mesh.shape.get("model", 1)
         backbone = keras_hub.models.LlamaBackbone(*sizes, dtype="mixed_bfloat16")
         model = keras_hub.models.LlamaCausalLM(backbone)
         loss = kd.losses.SparseCategoricalCrossentropy(True, chunks=4)
         model.compile("adamw", loss, weighted_metrics=[])
-    rows = distribution.mesh.size
+    rows = rows or distribution.mesh.size
     ids, mask = (keras.KerasTensor((rows, length), dtype) for dtype in ("int32", "bool"))
     batch = {"token_ids": ids, "padding_mask": mask}, ids
     return kd.plan(model, distribution, batch, compile_for=gpu, **more)
@@ -77,6 +77,47 @@ def test_neither_the_batch_nor_a_float32_table_is_gathered(on_eight):
 def test_working_memory_does_not_grow_with_the_hosts(on_eight):
     many = llama(kd.FullySharded(kd.Mesh({"batch": 64}), remat=True))
     assert many.compiled.working_bytes <= 1.05 * on_eight.compiled.working_bytes
+
+
+@pytest.mark.parametrize("policy", ["mixed_bfloat16", "float32"])
+def test_a_table_whose_width_the_devices_do_not_divide_is_not_gathered_either(policy):
+    table = keras.layers.Embedding(CLASSES, 100, dtype=policy)
+    model = keras.Sequential([keras.Input((LENGTH,), dtype="int32"), table, keras.layers.Dense(1)])
+    model.compile("adam", "mse")
+    batch = keras.KerasTensor((8, LENGTH), "int32"), keras.KerasTensor((8, LENGTH, 1))
+    text = kd.plan(model, kd.FullySharded(eight()), batch, compile_for="h100").compiled.text
+    assert f"[{CLASSES // 8},100]" in text
+    assert not re.search(rf"\[{CLASSES},10\d\]|\[8,{LENGTH},10\d\]", text)
+
+
+def test_gpt2_gathers_its_tied_head_in_bfloat16_and_sums_its_positions_in_float32():
+    import keras_hub
+
+    sizes = CLASSES, 0, 1, WIDTH, 8, 0, 2 * LENGTH
+    model = keras_hub.models.GPT2CausalLM(
+        keras_hub.models.GPT2Backbone(*sizes, dtype="mixed_bfloat16")
+    )
+    model.compile("adam", kd.losses.SparseCategoricalCrossentropy(True), weighted_metrics=[])
+    ids, mask = (keras.KerasTensor((8, LENGTH), dtype) for dtype in ("int32", "bool"))
+    batch = {"token_ids": ids, "padding_mask": mask}, ids
+    plan = kd.plan(model, kd.FullySharded(eight()), batch, compile_for="h100")
+    gathers = [c for c in plan.compiled.collectives if c.op == "all-gather"]
+    assert {c.dtype for c in gathers if c.bytes > 64 * LENGTH} == {"bfloat16"}
+    assert summed(plan) == {"float32"}
+
+
+def test_micro_batches_hold_one_part_and_keep_cudnns_attention():
+    def step(rows, parts):
+        distribution = kd.HybridParallel(fsdp=4, tensor=2, devices=8, micro_batches=parts)
+        plan = llama(distribution, rows=rows)
+        assert not plan.replicated
+        return plan.compiled
+
+    one, whole, parts = step(4, 1), step(16, 1), step(16, 4)
+    assert parts.memory_bytes - one.memory_bytes < 0.2 * (whole.memory_bytes - one.memory_bytes)
+    sizes = re.findall(r'"dimensions": ?\["(\d+)", ?"(\d+)", ?"1024"', parts.text)
+    assert set(sizes) == {("1", "1")}  # one row and one head on each device
+    assert parts.traffic_bytes == pytest.approx(4 * one.traffic_bytes, rel=0.05)
 
 
 def test_gradients_are_summed_in_bfloat16_only_if_that_is_asked_for(on_eight):

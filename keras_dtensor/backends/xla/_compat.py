@@ -310,7 +310,16 @@ def narrow_result(product: Any) -> None:
 
 
 _SUMS = ("stablehlo.reduce", "stablehlo.scatter")
-_MOVES = ("add", "broadcast_in_dim", "concatenate", "reshape", "slice", "transpose")
+_MOVES = (
+    "add",
+    "broadcast_in_dim",
+    "concatenate",
+    "reshape",
+    "slice",
+    "transpose",
+    "pad",
+    "dynamic_update_slice",
+)
 
 
 def widen_sums(convert: Any) -> None:
