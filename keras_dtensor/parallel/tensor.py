@@ -95,7 +95,8 @@ def splits(plan: Plan, problem: Problem, is_final: bool) -> Splits:
         for dimension, axis in enumerate(placed.compute.axes if placed.compute else ())
         if names & set(names_in(axis))
     }
-    found, tensors = tensor.splits(problem, fixed), problem.graph.tensors
+    parts = math.prod(plan.mesh.shape[name] for name in names)
+    found, tensors = tensor.splits(problem, fixed, parts), problem.graph.tensors
     return {
         (weight.key, tensors[weight.tensor].shape): found[weight.key]
         for weight in problem.weights

@@ -1,7 +1,7 @@
 """Finds a model's tensor-parallel splits in its traced forward pass.
 
 Dimensions that ops tie together form a strand: the heads of one attention, the hidden units of one
-MLP, the vocabulary, the residual stream. An op can be split along one strand only, so those are
+MLP, the vocabulary, the residual stream. A product is split along one strand only, so those are
 taken first that divide the most arithmetic for the least traffic. For a transformer that is
 Megatron's scheme. Both figures grow with the tokens alike, so the batch does not change the choice.
 """
@@ -11,6 +11,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import itertools
+import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 
 from scipy.cluster.hierarchy import DisjointSet
@@ -20,6 +21,9 @@ from .problem import Problem
 
 # A tensor's number, and one of its dimensions.
 Place = tuple[int, int]
+# How much of a strand's arithmetic may be in products that are split along another. So the small
+# MLP that makes an attention's bias does not keep its heads whole.
+_MAY_LOSE = 0.2
 
 
 @dataclasses.dataclass(eq=False)
@@ -27,23 +31,28 @@ class _Strand:
     flops: int = 0
     # The sizes of the tensors that would have to be summed or gathered, by their numbers.
     sent: dict[int, int] = dataclasses.field(default_factory=dict)
-    # Those that share an op with it.
-    rivals: set[_Strand] = dataclasses.field(default_factory=set)
+    # The arithmetic of the products that it shares with another; infinite for a lookup or a weight.
+    rivals: dict[_Strand, float] = dataclasses.field(default_factory=dict)
     is_vocabulary: bool = False
     is_normalized: bool = False
+    # Experts that can't be shared out evenly, so that their hidden units are split instead.
+    is_uneven: bool = False
     # The rows, or what a product of two activations sums over.
     is_barred: bool = False
 
     def rank(self) -> tuple[bool, bool, float]:
-        return not self.flops, self.is_normalized, -self.flops / max(sum(self.sent.values()), 1)
+        is_plain = bool(self.flops) and not (self.is_normalized or self.is_uneven)
+        gain = self.flops / max(sum(self.sent.values()), 1)
+        return not is_plain, not (is_plain or self.is_vocabulary), -gain
 
 
-def splits(problem: Problem, fixed: Mapping[str, int]) -> dict[str, int | None]:
-    """The dimension to split of each weight, by its key. Those in `fixed` are split already."""
+def splits(problem: Problem, fixed: Mapping[str, int], parts: int) -> dict[str, int | None]:
+    """The dimension to split in `parts` of each weight, by its key. Some are `fixed` already."""
     graph = problem.graph
     ops = list(itertools.takewhile(lambda op: not (op.note and op.note.backward), graph.ops))
     strands = _strands(graph, ops)
     _weigh(graph, ops, strands)
+    _follow_reductions(graph, ops, strands, parts)
     own = {
         weight.key: [
             strands[weight.tensor, d] for d in range(len(graph.tensors[weight.tensor].shape))
@@ -55,7 +64,8 @@ def splits(problem: Problem, fixed: Mapping[str, int]) -> dict[str, int | None]:
     taken = {strand for strand in given if not strand.is_normalized or strand.is_vocabulary}
     for strand in sorted(dict.fromkeys(itertools.chain(*own.values())), key=_Strand.rank):
         is_useful = (strand.flops or strand.is_vocabulary) and not strand.is_barred
-        if is_useful and strand not in strand.rivals and taken.isdisjoint(strand.rivals):
+        lost = sum(flops for rival, flops in strand.rivals.items() if rival in taken)
+        if is_useful and strand not in strand.rivals and lost <= _MAY_LOSE * strand.flops:
             taken.add(strand)
     return {
         key: next((d for d, strand in enumerate(found) if strand in taken), None)
@@ -89,18 +99,23 @@ def _strands(graph: Graph, ops: Sequence[Op]) -> dict[Place, _Strand]:
 
 
 def _weigh(graph: Graph, ops: Sequence[Op], strands: dict[Place, _Strand]) -> None:
-    activations = set(graph.batch)
-    for number in graph.batch:
-        strands[number, 0].is_barred = True
+    activations, weights = set(graph.batch), set(graph.state.values())
+    rows = {strands[number, 0] for number in graph.batch}
+    for strand in rows:
+        strand.is_barred = True
     for op in ops:
         reads = list(_places(graph, op.inputs, op.reads))
         writes = list(_places(graph, op.outputs, op.writes))
         by_label = {
             label: strands[place] for place, label in (*reads, *writes) if label is not None
         }
-        for one, other in itertools.permutations(by_label.values(), 2):
-            one.rivals.add(other)
+        # Learned queries are activations too, once they are repeated for each row.
+        activations.update(place[0] for place, _ in writes if strands[place] in rows)
         given = [number for number in op.inputs if number in activations]
+        # Elsewhere values can move from one split to another, as from a fused product to heads.
+        if op.kind in (Kind.PRODUCT, Kind.LOOKUP) or not weights.isdisjoint(op.inputs):
+            for one, other in itertools.permutations(by_label.values(), 2):
+                one.rivals[other] = one.rivals.get(other, 0) + (op.flops or math.inf)
         if not given:
             continue
         activations.update(op.outputs)
@@ -113,7 +128,6 @@ def _weigh(graph: Graph, ops: Sequence[Op], strands: dict[Place, _Strand]) -> No
                 sent: Sequence[int] = [] if is_weight else [number]
             elif label not in kept:
                 sent = op.outputs
-                strand.is_normalized |= op.kind is Kind.REDUCE
                 strand.is_barred |= op.kind is Kind.PRODUCT and len(given) > 1
                 strand.is_vocabulary |= (
                     op.kind is Kind.LOOKUP and is_weight and shape[dimension] >= shape[-1]
@@ -123,3 +137,23 @@ def _weigh(graph: Graph, ops: Sequence[Op], strands: dict[Place, _Strand]) -> No
             strand.sent |= {n: graph.tensors[n].size for n in sent}
             if is_weight and label is not None:
                 strand.flops += op.flops
+
+
+def _follow_reductions(
+    graph: Graph, ops: Sequence[Op], strands: dict[Place, _Strand], parts: int
+) -> None:
+    """A strand is normalised if a sum over it is applied to it again. One over experts is not."""
+    reduced: dict[int, set[_Strand]] = {}
+    for op in ops:
+        if op.kind in (Kind.PRODUCT, Kind.LOOKUP):
+            continue
+        carried: set[_Strand] = set().union(*(reduced.get(number, ()) for number in op.inputs))
+        written = {strands[place] for place, _ in _places(graph, op.outputs, op.writes)}
+        for strand in carried & written:
+            strand.is_normalized = True
+        if op.kind is Kind.REDUCE:
+            for (number, dimension), label in _places(graph, op.inputs, op.reads):
+                if label is not None and (strand := strands[number, dimension]) not in written:
+                    strand.is_uneven |= graph.tensors[number].shape[dimension] % parts > 0
+                    carried.add(strand)
+        reduced |= dict.fromkeys(op.outputs, carried - written)
