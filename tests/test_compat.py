@@ -436,7 +436,7 @@ def test_what_resuming_needs_of_keras():
     assert_close(keras.random.normal((2,)), first, 0)
 
 
-def test_a_pass_can_be_peeked_at_and_cut_short():
+def test_a_pass_calls_the_hooks_that_were_wrapped():
     class Numbers(keras.utils.PyDataset):
         num_batches = 3
 
@@ -446,11 +446,8 @@ def test_a_pass_can_be_peeked_at_and_cut_short():
     epochs, hooks = _compat.Epochs(Numbers(workers=2)), []
     epochs.wrap = iter
     epochs.wrap_epoch_hooks(lambda hook: (hooks.append(hook.__name__), hook()))
-    assert epochs.peek() == ([0],)
-    assert [next(batches) for first, _, batches in epochs if first == 0] == [([0],)]
-    epochs.drop_prefetched()
     assert [int(next(batches)[0][0]) for *_, batches in epochs] == [0, 1, 2]
-    assert hooks == ["on_epoch_begin", "on_epoch_end"] * 2
+    assert hooks == ["on_epoch_begin", "on_epoch_end"]
 
 
 def test_what_planning_without_values_needs_of_keras():

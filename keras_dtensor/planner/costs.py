@@ -59,6 +59,8 @@ class Costs:
         self._batch, self._model = grid.batch, grid.model
         self._b, self._m = grid.parts(grid.batch), grid.parts(grid.model)
         self._row_parts = _row_parts(options.problem, self._b)
+        own_rows = round((options.problem.rows or 1) / self._row_parts)
+        self._parts = min(options.problem.parts, own_rows)
 
         # Whether gradients stay whole until an all-reduce at their deadline, which copies them.
         self._sums_last = not profile.reduce_scatter
@@ -78,7 +80,12 @@ class Costs:
             self._connect(flow)
 
     def _share(self, value: Value, split: bool) -> float:
-        return value.tensor.bytes / self._row_parts ** (value.row is not None) / self._m**split
+        return (
+            self._of_one_part(value) / self._row_parts ** (value.row is not None) / self._m**split
+        )
+
+    def _of_one_part(self, value: Value) -> float:
+        return value.tensor.bytes / self._parts ** (value.row is not None)
 
     def flops(self, node: Node, option: Option) -> float:
         """One device's part of an op's arithmetic."""
@@ -95,7 +102,7 @@ class Costs:
             is_split = find(labels, label) is not None
             size = self._share(value, is_split or option.scatter is not None)
             if node.kind is Kind.INPUT:
-                column.held.append(Held(OTHER, size * count))
+                column.held.append(Held(OTHER, size * count * self._parts))
             elif value.stored:
                 column.held.append(Held(ACTIVATIONS, size, unit.held[value.index]))
             if node.kind is not Kind.MARK:
@@ -112,7 +119,7 @@ class Costs:
                 column.held.append(Held(GRADIENTS, partial, unit.held[SUMMING]))
         column.flops += flops * count
         column.seconds += count * (
-            flops / self.profile.flops + moved / self.profile.memory_bandwidth
+            flops / self.profile.flops + self._parts * moved / self.profile.memory_bandwidth
         )
 
     def _charge_weight(self, column: Column, unit: Unit, storage: Storage) -> None:
@@ -123,6 +130,8 @@ class Costs:
         if unit.node.kind is Kind.WEIGHT:
             column.held.append(Held(WEIGHTS, count * size / pieces))
             column.held.append(Held(SLOTS, count * weight.slot_bytes / of_slots))
+            if weight.gradients and self._parts > 1:  # their sums over the micro-batches
+                column.held.append(Held(GRADIENTS, count * size / of_gradient))
             return
         local, sums = size / parts(grid, storage.layout, self._model), self._sums[weight.key]
         unsummed = size if any(node.forced for node in sums) else local
@@ -132,7 +141,9 @@ class Costs:
         for node in sums:
             summed = local * node.outputs[0].tensor.bytes / size  # in the compute dtype
             if node.kind is Kind.LOOKUP and self._is_table(storage):  # the rows' gradients travel
-                rows = max(use.value.tensor.bytes for use in node.uses if use.value.row is not None)
+                rows = max(
+                    self._of_one_part(use.value) for use in node.uses if use.value.row is not None
+                )
                 self._send(column, "all-gather", self._batch, rows, weight.path, count)
                 held = size / of_gradient if len(sums) == 1 else held
             elif self.profile.reduce_scatter:
@@ -146,9 +157,10 @@ class Costs:
                 self._send(column, "all-reduce", self._batch, local, weight.path, count, True)
                 column.held.append(Held(GRADIENTS, local, unit.held[SUMMING]))
         column.held.append(Held(GRADIENTS, held, unit.held[UNSUMMED]))
-        column.held.append(Held(GRADIENTS, size / of_gradient, unit.held[SUMMED]))
+        if self._parts == 1:
+            column.held.append(Held(GRADIENTS, size / of_gradient, unit.held[SUMMED]))
         if of_slots > pieces:
-            self._send(column, "all-gather", self._batch, local, weight.path, count)
+            self._send(column, "all-gather", self._batch, local / self._parts, weight.path, count)
 
     def _is_table(self, storage: Storage) -> bool:
         """Whether XLA would look up the whole batch's rows on each device, and sum them."""
@@ -169,7 +181,7 @@ class Costs:
 
         `size` is the array that the devices along `axes` hold between them, as on a ring.
         """
-        members = self._grid.parts(axes)
+        members, count = self._grid.parts(axes), count * self._parts
         if members == 1:
             return
         rounds = {"all-reduce": 2, "all-to-all": 1 / members}.get(op, 1)
@@ -200,8 +212,9 @@ class Costs:
         if value.node.weight:
             self._connect_weight(flow, size, is_cast=scale != 1)
         elif value.row is not None and not all(map(_keeps_rows, flow.uses)):
-            self._send(self.columns[0], "all-gather", self._batch, value.tensor.bytes, layer, count)
-            self.columns[0].held.append(Held(GATHERED, value.tensor.bytes - size, flow.used))
+            whole = self._of_one_part(value)
+            self._send(self.columns[0], "all-gather", self._batch, whole, layer, count)
+            self.columns[0].held.append(Held(GATHERED, whole - size, flow.used))
 
         changes: dict[int | None, list[Expression]] = collections.defaultdict(list)
         for use in flow.uses:
@@ -247,14 +260,15 @@ class Costs:
             assert option.storage is not None
             column, layout = self.columns[number], option.storage.layout
             local = size / parts(self._grid, layout, self._model)
-            scattered = parts(self._grid, layout, self._batch) > 1
+            over = tuple(n for n in self._grid.storing if parts(self._grid, layout, [n]) > 1)
+            scattered = bool(over)
             for use in flow.uses if self._is_table(option.storage) else ():
                 if use.node.kind is Kind.LOOKUP:
-                    rows = use.node.outputs[0].tensor.bytes
+                    rows = self._of_one_part(use.node.outputs[0])
                     self._send(column, "all-reduce", self._batch, rows, node.layer, count)
                     scattered &= len(flow.uses) > 1
             if scattered:
-                self._send(column, "all-gather", self._batch, local, node.layer, count)
+                self._send(column, "all-gather", over, local, node.layer, count)
             if scattered or is_cast:
                 column.held.append(Held(GATHERED, local, flow.used))
 

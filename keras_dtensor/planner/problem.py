@@ -53,24 +53,33 @@ class Problem:
     outputs: Mapping[str, Axes]
     whole: bool = False
     constrains: bool = True
-    # How many micro-batches a step has. The graph is of one.
+    # How many micro-batches hold their activations in turn.
     parts: int = 1
 
 
 @dataclass(frozen=True)
 class Grid:
-    """A mesh as the planner sees it: axes that split the batch, and the others as one."""
+    """A mesh as the planner sees it: axes that split the batch, and the others as one.
+
+    Those that are `idle` split stored weights, and no work.
+    """
 
     mesh: Mesh
     batch_axes: tuple[str, ...]
+    idle: tuple[str, ...] = ()
 
     @property
     def batch(self) -> tuple[str, ...]:
         return tuple(name for name in self.batch_axes if self.mesh.shape[name] > 1)
 
     @property
+    def storing(self) -> tuple[str, ...]:
+        """The axes over which a weight is gathered before it is used."""
+        return *self.batch, *self.idle
+
+    @property
     def model(self) -> tuple[str, ...]:
-        return tuple(n for n, size in self.mesh.shape.items() if size > 1 and n not in self.batch)
+        return tuple(n for n, size in self.mesh.shape.items() if size > 1 and n not in self.storing)
 
     def parts(self, names: Iterable[str]) -> int:
         return math.prod(self.mesh.shape[name] for name in names)

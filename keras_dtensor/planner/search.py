@@ -65,9 +65,8 @@ class Search:
 
     def estimate(self, remat: tuple[str, ...]) -> Solution:
         """Estimate a step whose weights are all fixed, split as the compiler probably will."""
-        found = self._program(self._grids[0], "time", math.inf, remat).solve()
-        assert found is not None
-        return found
+        found = (self._program(grid, "time", math.inf, remat).solve() for grid in self._grids)
+        return min(filter(None, found), key=lambda solution: solution.cost)
 
     @functools.cached_property
     def _recomputations(self) -> list[tuple[str, ...]]:

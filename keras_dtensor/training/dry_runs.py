@@ -21,9 +21,9 @@ from ..planner.profiles import DeviceProfile
 from ..sharding import Plan
 from ..sharding.records import layer_of
 from ..variables.structure import walk
-from . import building, targets, tracing
+from . import building, micro_batches, targets, tracing
 from .api import inherited_session, require_model
-from .compiler import Given, Task, batch_of
+from .compiler import Given, Task
 from .session import Session, session_of
 
 
@@ -90,7 +90,7 @@ def plan(
         return found
     costs = automatic.profile_for(gpu if profile is None else profile)
     with targets.as_on(gpu, found.mesh.size, costs):
-        problem = _trace(model, given, found, batch_of(given[2], found.mesh, ()).rows)
+        problem = _trace(model, given, found)
         if found.options.finds_layouts:
             found = tensor.derived(found, walk(model), tensor.splits(found, problem, True))
         if chosen.remat:
@@ -108,7 +108,7 @@ def _automatic(model: keras.Model, auto: AutoParallel, given: Given, gpu: str | 
     limit = auto._limit(runs_here=is_for_these and not gpu)
     own = automatic.own_plans(auto, walk(model), backends.current().engines[0])[0]
     with targets.as_on(gpu, auto.mesh.size, auto.profile):
-        problem = _trace(model, given, dataclasses.replace(own, options=auto._options()), None)
+        problem = _trace(model, given, dataclasses.replace(own, options=auto._options()))
         chooser = automatic.Chooser(auto, walk(model), problem, limit)
         found = chooser.best(checked=gpu is not None)
         while True:
@@ -167,10 +167,15 @@ def _step(model: keras.Model, batch: tuple[Any, ...]) -> Given:
             with _compat.pending_hidden():
                 _compat.build_loss_and_metrics(model, building.symbolic(batch))
         task = Task(kind, lambda data: backend.step(model, kind, data))
-        return task, *trees.split(batch if len(batch) > 1 else batch[0], trees.to_host)
+        return task, *trees.split(
+            batch if len(batch) > 1 or isinstance(batch[0], list | tuple) else batch[0],
+            trees.to_host,
+        )
 
 
-def _trace(model: keras.Model, given: Given, own: Plan, rows: int | None) -> Problem:
+def _trace(model: keras.Model, given: Given, own: Plan) -> Problem:
     laid_out = {layer_of(key) for key, _ in own.outputs}
     with _compat.outside_stateless_scope():
-        return tracing.trace_step(model, given, own.engine, laid_out, tracing.parts_of(own, rows))
+        return tracing.trace_step(
+            model, given, own.engine, laid_out, own.mesh.size, micro_batches.count_of(own)
+        )

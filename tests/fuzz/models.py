@@ -12,7 +12,16 @@ from keras import layers
 import keras_dtensor as kd
 
 from .cases import Net
-from .layers import Contrast, Counter, DenseEmbedding, Drawn, Penalty, Tied, registered
+from .layers import (
+    BiasedAttention,
+    Contrast,
+    Counter,
+    DenseEmbedding,
+    Drawn,
+    Penalty,
+    Tied,
+    registered,
+)
 from .training import STEPS
 
 LENGTH, FEATURES = 4, 3
@@ -114,10 +123,12 @@ BLOCKS = {
     "annotated": Part(annotated),
     "regularised": Part(lambda m: [m.dense(kernel_regularizer="l2", activity_regularizer="l2")]),
     "constrained": Part(lambda m: [m.dense(kernel_constraint=keras.constraints.MaxNorm(0.5))]),
-    "added_loss": Part(lambda m: [Penalty(name=m.name)]),
-    "across_rows": Part(lambda m: [Contrast(name=m.name)]),
-    "counter": Part(lambda m: [Counter(name=m.name)]),
-    "batch_norm": Part(lambda m: [layers.BatchNormalization(-1, 0.7, 0.1, name=m.name)]),
+    "added_loss": Part(lambda m: [Penalty(name=m.name)], tags=("rows_meet",)),
+    "across_rows": Part(lambda m: [Contrast(name=m.name)], tags=("rows_meet",)),
+    "counter": Part(lambda m: [Counter(name=m.name)], tags=("rows_meet",)),
+    "batch_norm": Part(
+        lambda m: [layers.BatchNormalization(-1, 0.7, 0.1, name=m.name)], tags=("rows_meet",)
+    ),
     "rms_norm": Part(lambda m: [layers.RMSNormalization(epsilon=0.1, name=m.name)]),
     "einsum": Part(
         lambda m: [m.drawn(layers.EinsumDense, "btw,twv->btv", (LENGTH, m.width), "tanh", "v")]
@@ -140,6 +151,8 @@ BLOCKS = {
         lambda parts, x: x + parts[0](x, x, use_causal_mask=True),
         ("in_blocks",),
     ),
+    "relative_bias": Part(lambda m: [BiasedAttention(True, name=m.name)], tags=("in_blocks",)),
+    "bias_by_key": Part(lambda m: [BiasedAttention(False, name=m.name)], tags=("in_blocks",)),
     "lstm": Part(lambda m: [m.recurrent(layers.LSTM)], tags=("recurrent",)),
     "bidirectional": Part(bidirectional, tags=("recurrent",)),
     "stateful_rnn": Part(lambda m: [m.recurrent(layers.SimpleRNN, stateful=True)]),

@@ -40,6 +40,11 @@ REGRESSIONS = {
     "attention_beside_the_fused_loss": Case(
         Net(blocks=("attention",)), Training(loss="fused"), actions=("train_on_batch",)
     ),
+    "biased_attention": Case(
+        Net(blocks=("relative_bias", "bias_by_key")),
+        first=Spread("zero_3", (4,), options=("remat",)),
+        actions=("train_on_batch",),
+    ),
     "subclass_of_the_fused_loss": Case(
         training=Training(loss="fused_subclass"), actions=("train_on_batch",)
     ),
@@ -58,6 +63,12 @@ REGRESSIONS = {
     ),
     "loading_a_subclass_with_a_table": Case(
         Net("subclassed", "whole_table"), actions=("deepcopy", "predict")
+    ),
+    "planning_for_parts_of_a_fixed_batch": Case(
+        Net(blocks=("stateful_rnn",)),
+        data=Data(batch=8),
+        first=Spread("hybrid", (2, 2), options=("two_parts", "saved_plan")),
+        actions=("train_on_batch",),
     ),
     "copied_weights": Case(actions=("train_on_batch", "copy_weights", "train_on_batch")),
 }

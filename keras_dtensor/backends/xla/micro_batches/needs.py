@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 from collections.abc import Callable, Iterable, Iterator
 
-from .flows import Flow, Follower, Form, Rows, Split
+from .forms import HINT, Flow, Form, Rows, Split
 from .reading import Block, Op, Value
 
 Need = tuple[Value, Form]
@@ -17,7 +17,7 @@ class Needs:
     def __init__(
         self,
         flow: Flow,
-        follower: Follower,
+        backward: Callable[[Value, Rows, list[Form]], Split | None],
         wanted: Iterable[Need],
         is_at_hand: Callable[[Value], bool] = lambda _: False,
         effects: Iterable[Op] = (),
@@ -25,29 +25,32 @@ class Needs:
         self.splits: dict[Op, dict[Split, None]] = collections.defaultdict(dict)
         # The whole values that are taken from outside.
         self.taken: list[Value] = []
+        # The forms in which the block's arguments are needed.
+        self.arguments: dict[Value, set[Form]] = collections.defaultdict(set)
         waiting, seen = list(wanted), set()
-        for op in effects:
-            self.splits[op][Split.whole(op)] = None
-            waiting += [(x, None) for x in op.inputs]
+        for effect in effects:
+            self.splits[effect][Split.whole(effect)] = None
+            waiting += [(x, None) for x in effect.inputs]
         while waiting:
             value, form = need = waiting.pop()
             if need in seen:
                 continue
             seen.add(need)
-            maker, split = value.maker, None
+            op, split = value.maker, None
             if form is None and is_at_hand(value):
                 self.taken.append(value)
                 continue
-            if (op := maker) is None:
+            if op is None:
+                self.arguments[value].add(form)
                 continue
             if form is None:
                 split = flow.splits.get(op) or Split.whole(op)
             elif flow.forms.get(value) == form:
                 split = flow.splits.get(op)
-            elif isinstance(form, Rows) and not any(flow.of(op.inputs)):
-                split = follower.backward(value, form)
+            elif isinstance(form, Rows):
+                split = backward(value, form, flow.of(op.inputs))
             if split is None:
-                waiting.append((value, None))
+                waiting.append((value, HINT if flow.forms.get(value) == HINT else None))
             else:
                 self.splits[op][split] = None
                 waiting += zip(op.inputs, split.inputs, strict=True)

@@ -11,17 +11,19 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
 from . import reading, rules
-from .flows import SUM, Flow, Form, Rows, Split
+from .forms import HINT, SUM, Flow, Form, Rows, Split
 from .needs import Need, Needs
-from .parts import Native, Part, integer, zeros
-from .reading import BARRIER, BRANCHES, MANUAL, WHILE, Block, Op, Value
+from .parts import Native, Part, integer, recounted, zeros
+from .reading import BARRIER, BRANCHES, MANUAL, Block, Op, Value
 from .schedule import Pass, Schedule
 
 
 def write(schedule: Schedule, arguments: Sequence[Native]) -> list[Native]:
     """The step's results, from ops that are made at the current insertion point."""
     block = schedule.block
-    given = {(x, None): native for x, native in zip(block.arguments, arguments, strict=True)}
+    given: dict[Need, Native] = {
+        (x, None): native for x, native in zip(block.arguments, arguments, strict=True)
+    }
     outside = _Writer(schedule, Part(schedule.cut.pieces, schedule.cut.pieces, None), given)
     for stage, following in itertools.zip_longest(schedule.stages, schedule.passes):
         outside.run((op, Split.whole(op)) for op in stage)
@@ -33,7 +35,9 @@ def write(schedule: Schedule, arguments: Sequence[Native]) -> list[Native]:
 
 def _write_pass(schedule: Schedule, one: Pass, outside: dict[Need, Native]) -> list[Native]:
     (pieces, _, step), forms = schedule.cut, schedule.flow.of(one.results)
-    taken = {(x, None): outside[x, None] for x in (*schedule.block.arguments, *one.needs.taken)}
+    taken: dict[Need, Native] = {
+        (x, None): outside[x, None] for x in (*schedule.block.arguments, *one.needs.taken)
+    }
 
     def add_part(part: Part, totals: Sequence[Native]) -> list[Native]:
         writer = _Writer(schedule, part, dict(taken))
@@ -69,7 +73,8 @@ class _Writer:
 
     def get(self, value: Value, form: Form) -> Native:
         if (value, form) not in self._made:
-            whole = zeros(value.type) if value.is_idle else self._made[value, None]
+            own = HINT if (value, HINT) in self._made else None
+            whole = zeros(value.type) if value.is_idle else self._made[value, own]
             if isinstance(form, Rows):
                 whole = self._part.cut(whole, form)
             self._made[value, form] = self._part.counted_once(whole) if form == SUM else whole
@@ -97,6 +102,10 @@ class _Writer:
         rows = next((form for form in split.outputs if isinstance(form, Rows)), None)
         if rows and op.name == "iota" and op["iota_dimension"].value == rows.dimension:
             return [self._part.places(op.outputs[0], rows)]
+        table, indices = (*split.inputs, None, None)[:2]
+        if isinstance(table, Rows) and (entry := rules.counted_entry(op, table.dimension)):
+            assert isinstance(indices, Rows)
+            inputs[1] = recounted(inputs[1], indices.dimension, *entry)
         new, count = op.native.clone(), len(op.native.operands)
         new.operation.location = op.location
         for position in range(count):
@@ -145,9 +154,7 @@ class _Writer:
             values = [*list(native.arguments)[: len(own)], *inputs[count:]]
             made = dict(zip(zip(block.arguments, given, strict=True), values, strict=True))
             flow = split.flows[number] if split.flows else Flow()
-            forms = split.outputs
-            if op.name == WHILE:
-                forms = given[: len(kinds)] if number else tuple(flow.of(block.results))
+            forms = split.result_forms(op, block)
             inner = part._replace(first=native.arguments[len(own)]) if is_told else part
             with ir.InsertionPoint(native):
                 results = _Writer(self._schedule, inner, made)._block(block, flow, forms)
@@ -158,7 +165,9 @@ class _Writer:
     def _block(self, block: Block, flow: Flow, forms: Sequence[Form]) -> list[Native]:
         wanted = list(zip(block.results, forms, strict=True))
         effects = [op for op in block.ops if op.has_effect]
-        self.run(Needs(flow, self._schedule.follower, wanted, effects=effects).in_order(block))
+        self.run(
+            Needs(flow, self._schedule.follower.backward, wanted, effects=effects).in_order(block)
+        )
         return [self.get(*need) for need in wanted]
 
 
