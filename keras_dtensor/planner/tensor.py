@@ -34,14 +34,13 @@ class _Strand:
     # The arithmetic of the products that it shares with another; infinite for a lookup or a weight.
     rivals: dict[_Strand, float] = dataclasses.field(default_factory=dict)
     is_vocabulary: bool = False
-    is_normalized: bool = False
-    # Experts that can't be shared out evenly, so that their hidden units are split instead.
-    is_uneven: bool = False
+    # By a norm, a softmax or a loss, whether that is in the step or will see its output.
+    is_reduced: bool = False
     # The rows, or what a product of two activations sums over.
     is_barred: bool = False
 
     def rank(self) -> tuple[bool, bool, float]:
-        is_plain = bool(self.flops) and not (self.is_normalized or self.is_uneven)
+        is_plain = bool(self.flops) and not self.is_reduced
         gain = self.flops / max(sum(self.sent.values()), 1)
         return not is_plain, not (is_plain or self.is_vocabulary), -gain
 
@@ -51,8 +50,7 @@ def splits(problem: Problem, fixed: Mapping[str, int], parts: int) -> dict[str, 
     graph = problem.graph
     ops = list(itertools.takewhile(lambda op: not (op.note and op.note.backward), graph.ops))
     strands = _strands(graph, ops)
-    _weigh(graph, ops, strands)
-    _follow_reductions(graph, ops, strands, parts)
+    _weigh(graph, ops, strands, parts)
     own = {
         weight.key: [
             strands[weight.tensor, d] for d in range(len(graph.tensors[weight.tensor].shape))
@@ -61,7 +59,7 @@ def splits(problem: Problem, fixed: Mapping[str, int], parts: int) -> dict[str, 
     }
     given = (own[key][dimension] for key, dimension in fixed.items() if key in own)
     # One weight's layout does not split the residual stream, which is every other strand's rival.
-    taken = {strand for strand in given if not strand.is_normalized or strand.is_vocabulary}
+    taken = {strand for strand in given if not strand.is_reduced or strand.is_vocabulary}
     for strand in sorted(dict.fromkeys(itertools.chain(*own.values())), key=_Strand.rank):
         is_useful = (strand.flops or strand.is_vocabulary) and not strand.is_barred
         lost = sum(flops for rival, flops in strand.rivals.items() if rival in taken)
@@ -98,11 +96,13 @@ def _strands(graph: Graph, ops: Sequence[Op]) -> dict[Place, _Strand]:
     return strands
 
 
-def _weigh(graph: Graph, ops: Sequence[Op], strands: dict[Place, _Strand]) -> None:
+def _weigh(graph: Graph, ops: Sequence[Op], strands: dict[Place, _Strand], parts: int) -> None:
     activations, weights = set(graph.batch), set(graph.state.values())
     rows = {strands[number, 0] for number in graph.batch}
     for strand in rows:
         strand.is_barred = True
+    for number in graph.outputs:
+        strands[number, len(graph.tensors[number].shape) - 1].is_reduced = True
     for op in ops:
         reads = list(_places(graph, op.inputs, op.reads))
         writes = list(_places(graph, op.outputs, op.writes))
@@ -128,6 +128,9 @@ def _weigh(graph: Graph, ops: Sequence[Op], strands: dict[Place, _Strand]) -> No
                 sent: Sequence[int] = [] if is_weight else [number]
             elif label not in kept:
                 sent = op.outputs
+                # Any other sum is as over experts, which are best shared out if they divide.
+                is_costly = dimension == len(shape) - 1 or shape[dimension] % parts > 0
+                strand.is_reduced |= op.kind is Kind.REDUCE and is_costly
                 strand.is_barred |= op.kind is Kind.PRODUCT and len(given) > 1
                 strand.is_vocabulary |= (
                     op.kind is Kind.LOOKUP and is_weight and shape[dimension] >= shape[-1]
@@ -137,23 +140,3 @@ def _weigh(graph: Graph, ops: Sequence[Op], strands: dict[Place, _Strand]) -> No
             strand.sent |= {n: graph.tensors[n].size for n in sent}
             if is_weight and label is not None:
                 strand.flops += op.flops
-
-
-def _follow_reductions(
-    graph: Graph, ops: Sequence[Op], strands: dict[Place, _Strand], parts: int
-) -> None:
-    """A strand is normalised if a sum over it is applied to it again. One over experts is not."""
-    reduced: dict[int, set[_Strand]] = {}
-    for op in ops:
-        if op.kind in (Kind.PRODUCT, Kind.LOOKUP):
-            continue
-        carried: set[_Strand] = set().union(*(reduced.get(number, ()) for number in op.inputs))
-        written = {strands[place] for place, _ in _places(graph, op.outputs, op.writes)}
-        for strand in carried & written:
-            strand.is_normalized = True
-        if op.kind is Kind.REDUCE:
-            for (number, dimension), label in _places(graph, op.inputs, op.reads):
-                if label is not None and (strand := strands[number, dimension]) not in written:
-                    strand.is_uneven |= graph.tensors[number].shape[dimension] % parts > 0
-                    carried.add(strand)
-        reduced |= dict.fromkeys(op.outputs, carried - written)
