@@ -52,6 +52,7 @@ def test_attention_among_learned_queries_is_split():
     assert splits(x, x + y).get("a/query/kernel") == 1
 
 
+@pytest.mark.engines("jax", "tf-xla")  # DTensor looks ids up in whole rows
 def test_a_table_before_a_norm_and_a_projection_is_split_by_vocabulary():
     ids = keras.Input((6,), dtype="int32")
     x = layers.LayerNormalization()(layers.Embedding(50, 32, name="a")(ids))
