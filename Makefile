@@ -59,7 +59,7 @@ test-cuda: $(VENV)/.dev $(CUDA)/.done
 sweep: $(VENV)/.dev
 	$(call run,3,sweep)
 
-sweep-backbones: $(VENV)/.dev
+sweep-backbones: $(VENV)/.dev $(TRANSFORMERS)/.done
 	$(call run,1,backbones)
 
 test-newest: $(NEWEST)/.test

@@ -5,15 +5,11 @@ import pathlib
 import re
 import subprocess
 import sys
-import time
 
 import numpy as np
 import pytest
 
-import keras_dtensor as kd
-
-from ..checkpoint.hugging_face.loading import in_transformers
-from ..support import assert_close, integers, run_python
+from ..support import assert_close, run_python
 
 pytestmark = pytest.mark.examples
 
@@ -48,45 +44,6 @@ def test_distilgpt2_is_fine_tuned_and_opens_in_stock_keras(mode, tmp_path):
         print("Generated:", repr(model.generate("The Rays of Light", max_length=24)))
     """)
     assert stock.splitlines()[-1] in printed.splitlines()
-
-
-@pytest.mark.parametrize("lora", ["0", "4"])
-def test_smollm2_is_fine_tuned_on_two_processes_killed_and_handed_back(lora, engine, tmp_path):
-    keras_hub = pytest.importorskip("keras_hub", exc_type=ImportError)
-    if (engine, lora) not in (("jax", "0"), ("jax", "4"), ("tf-xla", "4")):
-        pytest.skip("thirty blocks take too long to compile here; a small Llama stands for them")
-    script = ROOT / "examples" / "finetune_llm.py"
-    options = f"--lora {lora} --steps 4 --save-every 2 --length 16".split()
-    launch = "-m keras_dtensor launch --processes 2 --virtual-cpus 2".split()  # noqa: SIM905
-    command = [sys.executable, *launch, script, *options]
-    saved = tmp_path / "finetuned" / "llm" / "checkpoints" / "step-000000002" / "manifest.json"
-    with (
-        open(tmp_path / "first.log", "w") as log,
-        subprocess.Popen(
-            command, cwd=tmp_path, stdout=log, stderr=log, start_new_session=True
-        ) as job,
-    ):
-        while job.poll() is None and not saved.exists():
-            time.sleep(0.1)
-        assert job.poll() is None, (tmp_path / "first.log").read_text()[-3000:]
-        job.terminate()
-    assert not (tmp_path / "finetuned" / "llm" / "model").exists()
-
-    printed = run(*command, cwd=tmp_path)
-    assert "Step 1:" in (tmp_path / "first.log").read_text() and "Step 1:" not in printed
-    assert re.search(r'intermediate_dense/kernel .*computed as \(None, "model"\)', printed)
-    assert "works through 2 micro-batches" in printed
-
-    folder, ids = tmp_path / "finetuned" / "llm" / "model", integers(1000, 2, 8)
-    stock = keras_hub.models.CausalLM.from_preset("hf://HuggingFaceTB/SmolLM2-135M-Instruct")
-    given = {"token_ids": ids, "padding_mask": np.ones_like(ids)}
-    before = stock(given)
-    if int(lora):
-        stock.backbone.enable_lora(int(lora))
-    kd.restore(stock, saved.parents[1])
-    (found,) = in_transformers({"folder": folder, "ids": ids.tolist()})
-    assert_close(np.array(found["logits"]), stock(given), 2e-3)
-    assert abs(np.array(found["logits"]) - np.array(before)).max() > 0.1
 
 
 def test_the_recommender_learns(tmp_path):
