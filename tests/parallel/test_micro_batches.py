@@ -138,7 +138,7 @@ def test_the_numbers_are_those_of_the_whole_batch(name):
         ]
     else:  # a mean over what the model itself has masked needs its count first
         twice = "weighted", "contrastive", *["picking"] * ON_TENSORFLOW
-        assert len(notes(model)) == (name in twice)
+        assert len(notes(model)) == (name in twice) + (name == "contrastive")
         assert " while(" in kd.plan(model).compiled.text
 
 
@@ -258,6 +258,22 @@ def test_activations_are_held_for_one_part_at_a_time(exact):
         return np.array([kd.plan(model).compiled.working_bytes, estimate])
 
     assert all(working(micro_batches=4, exact_micro_batches=exact) < 0.35 * working())
+
+
+@UNDER_XLA
+@pytest.mark.parametrize(
+    "start", [layers.Identity, lambda: layers.Lambda(lambda x: ops.flip(x, 0))]
+)
+def test_a_loop_works_in_parts_also_on_the_inputs_and_after_rows_have_met(start):
+    def working(parts):
+        model = keras.Sequential([keras.Input((32, 2)), start(), layers.SimpleRNN(16)])
+        model.compile("sgd", "mse")
+        distribution = kd.DataParallel(PAIR, micro_batches=parts)
+        model.train_on_batch(normal(512, 32, 2), normal(512, 16), distribution=distribution)
+        assert not notes(model)
+        return kd.plan(model).compiled.working_bytes
+
+    assert working(4) < 0.4 * working(1)
 
 
 @pytest.mark.engines("jax")

@@ -110,8 +110,8 @@ class XlaProgram(Executable):
                 # An unused input may be all that names a stage's devices.
                 keep_unused=not self._is_whole,
             ).lower(changed, kept, *inputs)
-            if batch.cut and micro_batches.apply(lowered, batch.cut) > 1:
-                self.replicated.add("the forward pass (micro-batches run it twice, as rows meet)")
+            if batch.cut:
+                self.replicated.update(micro_batches.apply(lowered, batch.cut))
             constraints.apply(lowered, batch, [*changed, *kept] if self._is_whole else inputs)
             self._fingerprint = _digest(lowered) if cluster.job and self._is_whole else ""
             self.compiled = settings.compiled(lowered, batch if self._is_whole else None)

@@ -24,8 +24,8 @@ def marked(rows: jax.Array) -> jax.Array:
         return jax.lax.optimization_barrier(rows)
 
 
-def apply(lowered: jax.stages.Lowered, cut: Cut) -> int:
-    """Returns how many passes do real arithmetic. If it raises `RowsMeet`, nothing has changed."""
+def apply(lowered: jax.stages.Lowered, cut: Cut) -> list[str]:
+    """Returns the work that is repeated, or is not split. It may raise `RowsMeet`."""
     module = lowered.compiler_ir()
     with module.context, ir.Location.unknown():
         entry, block = reading.read(module)
@@ -37,4 +37,8 @@ def apply(lowered: jax.stages.Lowered, cut: Cut) -> int:
         for operation in reversed(old):
             operation.erase()
         passmanager.PassManager.parse("builtin.module(symbol-dce)").run(module.operation)
-    return schedule.costly_passes
+    notes = {
+        "the forward pass (micro-batches run it twice, as rows meet)": schedule.costly_passes > 1,
+        "the products in which rows meet (all micro-batches at once)": schedule.has_whole_products,
+    }
+    return [note for note, holds in notes.items() if holds]

@@ -10,7 +10,7 @@ from ...cuts import Cut, RowsMeet
 from ...passes import tags
 from . import rules
 from .flows import Follower
-from .forms import HINT, SUM, Flow, Rows, Split
+from .forms import HINT, SUM, Flow, Partial, Rows, Split
 from .needs import Needs
 from .reading import BARRIER, Block, Op, Value
 
@@ -54,6 +54,8 @@ class Schedule:
         self._from_batch: set[Value] = set()
         # What some op needs whole, so that its parts are put together.
         self._joined: set[Value] = set()
+        self._from_sums: set[Value] = set()
+        self._rows = 0
         for op in block.ops:
             self._follow(op)
         self._defer_sums()
@@ -62,43 +64,64 @@ class Schedule:
         if self.costly_passes > MAX_COSTLY_PASSES:
             raise self._refusal(max(self._part[x] for x in self.passes[-1].results))
 
+    @property
+    def has_whole_products(self) -> bool:
+        """Whether any product is of all the rows at once."""
+        inputs = (x for stage in self.stages for op in stage if op.has_product for x in op.inputs)
+        return any(x in self._from_batch and x not in self._from_sums for x in inputs)
+
     def _follow(self, op: Op) -> None:
-        number = len(self.block.ops)
         self.block.ops.append(op)
-        is_source = op.name == BARRIER and len(op.native.operands) == 1
-        if is_source and not self._from_batch & {*op.inputs} and tags.ROWS in str(op.location):
-            self.flow.forms[op.outputs[0]], self._part[op.outputs[0]] = (
-                Rows(0, self.cut.run),
-                _Time(),
-            )
-            self._from_batch.update(op.outputs)
-            return
-        if not self._from_batch.isdisjoint(op.inputs):
-            self._from_batch.update(op.outputs)
-        given = [x if isinstance(x, Rows) or x == HINT else None for x in self.flow.of(op.inputs)]
         whole = max((self._whole[x] for x in op.inputs), default=_Time())
         self._whole.update(dict.fromkeys(op.outputs, whole))
-        if not (varying := [x for x, form in zip(op.inputs, given, strict=True) if form]):
+        # No pass may repeat an op with an effect, so its results are taken as the batch's are.
+        if op.has_effect or not self._from_batch.isdisjoint(op.inputs):
+            self._from_batch.update(op.outputs)
+        elif op.name == BARRIER and tags.ROWS in str(op.location):
+            self._from_batch.update(op.outputs)
+            self._rows = op.outputs[0].shape[0]
+            self._cut(op.outputs[0])
             return
-        heavy = self._from_parts.intersection(varying)
+        if self._in_parts(op):
+            return
+        if not self._from_sums.isdisjoint(op.inputs):
+            self._from_sums.update(op.outputs)
+        # After an op that needs all the rows, such as a table's lookup, they can part again.
+        for value in self._from_batch.intersection(op.outputs) - self._from_sums:
+            if value.shape[:1] == (self._rows,) and value.shape.count(self._rows) == 1:
+                self._cut(value)
+
+    def _cut(self, value: Value) -> None:
+        self.flow.forms[value], self._part[value] = Rows(0, self.cut.run), self._whole[value]
+
+    def _in_parts(self, op: Op) -> bool:
+        """Have an op work on each part, if it can and should."""
+        given = [x if isinstance(x, Rows) or x == HINT else None for x in self.flow.of(op.inputs)]
+        if not (varying := [x for x, form in zip(op.inputs, given, strict=True) if form]):
+            return False
+        heavy, number = self._from_parts.intersection(varying), len(self.block.ops) - 1
         if (split := self.follower.forward(op, given)) is None:
             self._joined.update(map(_behind_views, heavy))
-            return
+            return False
+        pairs = zip(op.outputs, split.outputs, strict=True)
+        sums = [x for x, form in pairs if isinstance(form, Partial)]
+        self._from_sums.update(sums)
         # A sum of what is whole anyway needs no pass, and what comes of it need not wait for one.
-        is_whole = self._joined.issuperset(map(_behind_views, heavy))
-        if is_whole and not all(isinstance(form, Rows) for form in split.outputs):
-            return
-        is_light = not (heavy or op.has_product or op.name == "gather")
-        pairs = zip(op.inputs, given, strict=True)
-        time = max(self._part[x] if form else self._whole[x] for x, form in pairs)
+        if sums and self._joined.issuperset(map(_behind_views, heavy)):
+            return False
+        time = max(self._part[x] if x in varying else self._whole[x] for x in op.inputs)
         if None in split.outputs:
             self._set_apart(op, split)
         self.flow.add(op, split)
         self._part.update(dict.fromkeys(op.outputs, time))
-        if not is_light:
+        if heavy or op.has_product or op.name == "gather":
             after = _Time(time.passes + 1, time.cause if time.passes else number)
             self._whole.update(dict.fromkeys(op.outputs, after))
             self._from_parts.update(op.outputs)
+        else:
+            whole = max(self._whole[x] for x in op.inputs)
+            self._whole.update(dict.fromkeys(op.outputs, whole))
+        return True
 
     def _set_apart(self, op: Op, split: Split) -> None:
         """Have a copy of a loop give the results that no row touches, such as its counter.
