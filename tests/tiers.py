@@ -34,6 +34,7 @@ CORE = {
     "planner/test_files.py::test_version_1_files": JAX,
     "training/test_saving.py::test_format_1": JAX,
     # Values and parsers
+    "cli/test_launch.py::test_bad_input_gets_one_line_without_keras_being_imported[doctor": JAX,
     "cluster/test_environment.py": JAX,
     "sharding/test_compat.py": JAX,
     "sharding/test_values.py": JAX,

@@ -8,7 +8,7 @@ import os
 import pathlib
 from collections.abc import Callable
 
-from ..backends.protocols import Spec
+from ..sharding.blocks import Spec
 from . import manifest, tensor_files
 from .manifest import Variable
 from .reading import Reader

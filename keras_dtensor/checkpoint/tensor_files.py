@@ -18,8 +18,8 @@ from typing import Any
 import numpy as np
 import safetensors
 
-from ..backends.protocols import Spec
 from ..sharding import blocks
+from ..sharding.blocks import Spec
 from ..sharding.layout import Index
 from . import manifest
 from .errors import CheckpointError, DamagedError

@@ -23,6 +23,11 @@ Source = Callable[[Index], np.ndarray]
 _ALIGNMENT = 64
 
 
+class Spec(NamedTuple):
+    shape: Shape
+    dtype: np.dtype
+
+
 class Shard(NamedTuple):
     """One device's block. `fetch` brings it to the host, perhaps as a view of device memory.
 

@@ -3,19 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol, TypeVar, cast
+from typing import Any, Protocol, TypeVar, cast
 
 import numpy as np
 
 from ...sharding import Layout
-from ...sharding.blocks import Shard, Source
-from ...sharding.layout import Shape
+from ...sharding.blocks import Shard, Source, Spec
 from . import leading, transfer
-
-
-class Spec(NamedTuple):
-    shape: Shape
-    dtype: np.dtype
 
 
 class Store(Protocol):
