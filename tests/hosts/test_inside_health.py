@@ -56,6 +56,7 @@ def test_each_process_goes_on_from_its_iterator_without_reading(shared_path, kin
         np.testing.assert_equal(model.get_weights(), data.unbroken(lambda: given() | {"epochs": 2}))
 
 
+@pytest.mark.engines("jax")  # where the stored run drew its first weights
 def test_the_state_of_a_process_on_its_own_serves_a_job(shared_path):
     if kd.client_id() == 0:
         data.copy_stored_fit(2, shared_path / "run")

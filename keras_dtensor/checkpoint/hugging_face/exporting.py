@@ -23,7 +23,8 @@ from .. import manifest, tensor_files, writing
 from . import adapters, configs, families, gathering, origins, staging, tokenizing
 from .families import Tensor
 
-# A slab has a 32nd of the values of the largest tensor, within these bounds.
+# A slab has a 128th of the values of the largest tensor, within these bounds. Sending one takes
+# several copies, which the allocator keeps for each thread of the collectives.
 SLAB_SIZES = 2**16, 2**23
 _DTYPES = ("float32", "bfloat16", "float16")
 _GENERATION = "generation_config.json"
@@ -199,7 +200,7 @@ def _weights(
         shards[-1].append(tensor)
         room, total = room - size, total + size
     largest = max(math.prod(tensor.shape) for tensor in tensors)
-    slab_size = min(max(largest // 32, SLAB_SIZES[0]), SLAB_SIZES[1])
+    slab_size = min(max(largest // 128, SLAB_SIZES[0]), SLAB_SIZES[1])
 
     def write(name: str, tensor: Tensor, slab: Callable[[], np.ndarray]) -> None:
         try:
