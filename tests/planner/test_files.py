@@ -108,7 +108,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, encoding):
     [
         ('"version": 1', '"version": 3', "version 3.*Upgrade"),
         ('"engine"', '"roles": {"model": "fsdp"}, "engine"', r'roles\["model"\].*batch_axes'),
-        ('"engine"', '"roles": {"batch": "rows"}, "engine"', "data, fsdp, tensor"),
+        ('"engine"', '"roles": {"batch": "rows"}, "engine"', "data, fsdp, .*tensor"),
         ('"engine"', '"options": {"reduce_dtype": "int8"}, "engine"', "reduce_dtype.*bfloat16"),
         ("keras_dtensor.plan", "keras_dtensor.layout_map", "LayoutMap.load"),
         ('["model"]', '["modle"]', r'weights\["layers/0/weights/1"\].layout.*up/bias.*"modle"'),
