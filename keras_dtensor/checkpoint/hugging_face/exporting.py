@@ -18,14 +18,17 @@ from ...backends.aliases import DTypeLike
 from ...backends.protocols import Spec
 from ...sharding.sizes import parse_bytes
 from ...training import api as training
+from ...variables import heap
 from ...variables.variable import dtype_of, is_sharded
 from .. import manifest, tensor_files, writing
 from . import adapters, configs, families, gathering, origins, staging, tokenizing
 from .families import Tensor
 
-# A slab has a 128th of the values of the largest tensor, within these bounds. Sending one takes
-# several copies, which the allocator keeps for each thread of the collectives.
+# A slab has a 128th of the values of the largest tensor, within these bounds.
 SLAB_SIZES = 2**16, 2**23
+# Sending a slab takes several copies, which the allocator keeps for each thread of the collectives.
+# How many it keeps is chance, so they are given back after this many slabs.
+_SLABS_BETWEEN_TRIMS = 8
 _DTYPES = ("float32", "bfloat16", "float16")
 _GENERATION = "generation_config.json"
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
@@ -107,6 +110,8 @@ def export_to_transformers(
         # All hear how each step went, so that none is left waiting to send the next slab.
         for number, work in enumerate(steps):
             writing.in_process_0(f"{token} export {number}", work)
+            if number % _SLABS_BETWEEN_TRIMS == 0:
+                heap.trim()
     finally:
         if cluster.rank() == 0:
             folder.discard()
