@@ -1,5 +1,6 @@
 """SmolLM2's whole job, as a user runs it. Its thirty blocks take too long to compile for CI."""
 
+import os
 import re
 import subprocess
 import sys
@@ -37,7 +38,8 @@ def test_smollm2_is_fine_tuned_on_two_processes_killed_and_handed_back(lora, tmp
         job.terminate()
     assert not (tmp_path / "finetuned" / "llm" / "model").exists()
 
-    printed = run(*command, cwd=tmp_path)
+    # With the same flags, it finds the step that the first run compiled.
+    printed = run(*command, cwd=tmp_path, XLA_FLAGS=os.environ["XLA_FLAGS"])
     assert "Step 1:" in (tmp_path / "first.log").read_text() and "Step 1:" not in printed
     assert re.search(r'intermediate_dense/kernel .*computed as \(None, "model"\)', printed)
     assert "works through 2 micro-batches" in printed

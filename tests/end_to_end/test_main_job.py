@@ -16,10 +16,10 @@ pytestmark = pytest.mark.examples
 ROOT = pathlib.Path(__file__).parents[2]
 
 
-def run(*command, cwd):
+def run(*command, cwd, **settings):
     environment = {name: value for name, value in os.environ.items() if name != "XLA_FLAGS"}
     done = subprocess.run(
-        command, cwd=cwd, env=environment, capture_output=True, text=True, check=False
+        command, cwd=cwd, env=environment | settings, capture_output=True, text=True, check=False
     )
     assert done.returncode == 0, done.stderr[-3000:]
     return done.stdout
