@@ -70,6 +70,11 @@ REGRESSIONS = {
         first=Spread("hybrid", (2, 2), options=("two_parts", "saved_plan")),
         actions=("train_on_batch",),
     ),
+    "an_empty_array_in_parts": Case(
+        Net(stem="masked_ids", blocks=("relative_bias",), width=6),
+        first=Spread("hybrid", (3,), options=("two_parts",)),
+        actions=("fit",),
+    ),
     "copied_weights": Case(actions=("train_on_batch", "copy_weights", "train_on_batch")),
 }
 

@@ -97,11 +97,13 @@ class Follower:
         return Split(tuple(inputs), tuple(outputs))
 
     def _reshaped(self, form: Rows, before: Shape, after: Shape) -> Rows:
+        if 0 in after:  # an empty array has no parts
+            raise _Meeting
         run = form.run * math.prod(before[form.dimension + 1 :])
         for dimension in reversed(range(len(after))):
             if after[dimension] % (run * self._pieces) == 0:
                 return Rows(dimension, run)
-            if not after[dimension] or run % after[dimension]:
+            if run % after[dimension]:
                 break
             run //= after[dimension]
         raise _Meeting
