@@ -1,5 +1,7 @@
 """What the benchmarks share: a fresh process per measurement, and proof of real sharding."""
 
+import argparse
+import ast
 import json
 import os
 import re
@@ -93,6 +95,28 @@ def show(*cells):
 def heading(*names):
     show(*names)
     show(*["---"] * len(names))
+
+
+def measured(worker, *arguments):
+    """What one of the running script's workers returns under JAX. See `print_groups`."""
+    script = sys.modules["__main__"].__file__
+    return in_own_process(script, "jax", worker, repr(arguments), devices=None, retries=2)
+
+
+def print_groups(description, title, workers, groups, on_request=()):
+    """The command line of a script whose `groups` print rows from what its `workers` measure."""
+    parser, usual = argparse.ArgumentParser(description=description), set(groups) - set(on_request)
+    parser.add_argument(
+        "--only", nargs="+", choices=groups, default=[n for n in groups if n in usual]
+    )
+    parser.add_argument("--worker", nargs=2, help=argparse.SUPPRESS)
+    given = parser.parse_args()
+    if given.worker:
+        report(workers[given.worker[0]](*ast.literal_eval(given.worker[1])))
+        return
+    heading(title, "Figure", "Target")
+    for name in given.only:
+        groups[name]()
 
 
 def require(holds, message):

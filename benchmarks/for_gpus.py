@@ -1,14 +1,18 @@
 """Memory and traffic by the GPU compiler's count. It needs the `cuda` extra, and no GPU."""
 
-import argparse
-import ast
 import math
 import pathlib
 import re
 import runpy
 
 import numpy as np
-from common import heading, held_bytes, in_own_process, report, require, show
+from common import (
+    held_bytes,
+    measured,
+    print_groups,
+    require,
+    show,
+)
 from language_models import GPT2_BATCH, gpt2_model
 
 GIB = 2**30
@@ -99,10 +103,6 @@ def real():
     return {"gpu": ran.device, "real": ran.memory_bytes, "without": compiled.memory_bytes}
 
 
-def measured(worker, *arguments):
-    return in_own_process(__file__, "jax", worker, repr(arguments), devices=None)
-
-
 def llama_rows():
     def wide(blocks, *more):
         return measured("llama", blocks, 32, 4096, 14336, *more)
@@ -141,20 +141,5 @@ WORKERS = {"llama": llama, "gpt2": gpt2, "real": real}
 GROUPS = {"llama": llama_rows, "traffic": traffic_rows, "gpt2": gpt2_rows, "real": real_rows}
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--only", nargs="+", choices=GROUPS, default=[n for n in GROUPS if n != "real"]
-    )
-    parser.add_argument("--worker", nargs=2, help=argparse.SUPPRESS)
-    given = parser.parse_args()
-    if given.worker:
-        report(WORKERS[given.worker[0]](*ast.literal_eval(given.worker[1])))
-        return
-    heading("Compiled for H100s", "Figure", "Target")
-    for name in given.only:
-        GROUPS[name]()
-
-
 if __name__ == "__main__":
-    main()
+    print_groups(__doc__, "Compiled for H100s", WORKERS, GROUPS, ["real"])

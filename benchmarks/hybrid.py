@@ -1,7 +1,5 @@
 """`HybridParallel` and `micro_batches`. All but `speed` is compiled for H100s, and needs no GPU."""
 
-import argparse
-import ast
 import math
 import pathlib
 import runpy
@@ -12,9 +10,8 @@ import numpy as np
 from common import (
     DEVICES,
     device_parts,
-    heading,
-    in_own_process,
-    report,
+    measured,
+    print_groups,
     require,
     show,
     stock_devices,
@@ -160,10 +157,6 @@ def accumulation(contender):
     return len(ids) / np.diff(ends).min()
 
 
-def measured(worker, *arguments):
-    return in_own_process(__file__, "jax", worker, repr(arguments), devices=None, retries=2)
-
-
 def traffic_rows():
     for name in MEGATRON:
         ours, theirs = measured("traffic", name)
@@ -204,18 +197,5 @@ WORKERS = {"traffic": traffic, "llama": llama, "accumulation": accumulation}
 GROUPS = {"traffic": traffic_rows, "parts": parts_rows, "large": large_rows, "speed": speed_rows}
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=GROUPS, default=list(GROUPS))
-    parser.add_argument("--worker", nargs=2, help=argparse.SUPPRESS)
-    given = parser.parse_args()
-    if given.worker:
-        report(WORKERS[given.worker[0]](*ast.literal_eval(given.worker[1])))
-        return
-    heading("Measure", "Figure", "Target")
-    for name in given.only:
-        GROUPS[name]()
-
-
 if __name__ == "__main__":
-    main()
+    print_groups(__doc__, "Measure", WORKERS, GROUPS)
