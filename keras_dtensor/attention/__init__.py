@@ -7,13 +7,13 @@ import inspect
 import math
 from collections.abc import Sequence
 from numbers import Real
-from typing import Any, NoReturn
+from typing import Any
 
 import keras
 import numpy as np
 from keras import ops
 
-from .. import _compat, backends, context
+from .. import _compat, backends, context, shortcuts
 from ..backends import attention as kernels
 from ..backends import scopes
 from ..backends.aliases import Function, Tensor
@@ -44,25 +44,16 @@ def wrapper(stock: Function) -> Function:
     return dot_product_attention
 
 
-class Attentions(context.Interceptor):
-    """Chooses each attention's kernel, and keeps a record. `planning` is for a trace alone."""
-
-    per_device = True
+class Attentions(shortcuts.Shortcuts):
+    """Chooses each attention's kernel, and keeps a record."""
 
     def __init__(self, engine: str, planning: bool = False) -> None:
+        super().__init__(engine, planning)
         self.calls: list[Attention] = []
-        self._planning, self._has_shortcuts = planning, False
-        # Why all attention of this step is left to Keras.
-        self._plain = "" if engine == "xla" else f"the {engine} engine has no other"
 
     def begin(self) -> None:
-        self.calls, self._has_shortcuts = [], False
-
-    def give_up(self) -> bool:
-        """Leave it all to Keras, whose ops have every derivative. False if that changes nothing."""
-        changes, self._has_shortcuts = self._has_shortcuts, False
-        self._plain = "the step takes more than its gradient"
-        return changes
+        super().begin()
+        self.calls = []
 
     def attend(self, trace: Trace, stock: Function, given: dict[str, Any]) -> Tensor:
         operands = [ops.convert_to_tensor(given[name]) for name in ("query", "key", "value")]
@@ -134,14 +125,7 @@ class Attentions(context.Interceptor):
         return _with_the_other_devices(on_all, tensors)
 
     def _record(self, kernel: str, mask: str, why: str) -> None:
-        layer = context.caller()[0]
-        self.calls.append(
-            Attention(_compat.layer_path(layer) if layer else "the step", kernel, mask, why)
-        )
-
-    def _trace_again(self) -> NoReturn:
-        self.give_up()
-        raise context.Retrace
+        self.calls.append(Attention(shortcuts.caller(), kernel, mask, why))
 
 
 def _with_the_other_devices(function: Function, tensors: Sequence[Tensor]) -> Tensor:

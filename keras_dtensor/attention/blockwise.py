@@ -11,13 +11,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import keras
 import numpy as np
 from keras import ops
 
 from .. import backends
 from ..backends import attention as kernels
 from ..backends.aliases import Tensor
+from ..shortcuts import last, repeat, wide
 from .masks import HEADS, KEYS, QUERIES, Mask, for_rows
 
 # A block has about a quarter of the sequence, within these bounds. A CPU wants it in its cache.
@@ -98,8 +98,8 @@ def attend(
         def gradients(*args: Any, upstream: Tensor = None) -> Any:
             upstream = args[0] if upstream is None else upstream
             slopes = loop.backward(*map(ops.stop_gradient, (*kept, upstream)))
-            last = (_last(again, slope, upstream, *given[:count]) for slope in slopes)
-            return *last, *[None] * len(given[count:])
+            final = (last(again, slope, upstream, *given[:count]) for slope in slopes)
+            return *final, *[None] * len(given[count:])
 
         return kept[0], gradients
 
@@ -109,7 +109,7 @@ def attend(
 
 def spread_evenly(result: Tensor, value: Tensor, sees_any: Tensor) -> Tensor:
     """Keras gives a query that may see no key the mean of all the values."""
-    mean = ops.mean(ops.cast(value, _wide(value)), axis=1, keepdims=True)
+    mean = ops.mean(ops.cast(value, wide(value)), axis=1, keepdims=True)
     if (group := result.shape[2] // value.shape[2]) > 1:
         shape = (*mean.shape[:3], group, mean.shape[3])
         mean = ops.broadcast_to(ops.expand_dims(mean, 3), shape)
@@ -140,7 +140,7 @@ def _survey(
         by_key, by_query = ops.any(allowed, QUERIES), ops.any(allowed, KEYS, keepdims=True)
         if bias is not None:
             # If a query's keys all have a bias as low as a masked score, the masked keys count.
-            is_above = ops.cast(cut(bias), _wide(bias)) > kernels.current().MASKED_SCORE / 2
+            is_above = ops.cast(cut(bias), wide(bias)) > kernels.current().MASKED_SCORE / 2
             is_sunk = by_query & ~ops.any(allowed & is_above, KEYS, keepdims=True)
             by_key = by_key | ops.any(is_sunk, QUERIES)
         by_key = ops.broadcast_to(by_key, (rows, heads, keys.length))
@@ -152,7 +152,7 @@ def _survey(
 
     shapes = (queries.parts, keys.parts), (queries.length, 1)
     start = [ops.zeros((rows, heads, *shape), "bool") for shape in shapes]
-    needed, sees_any = _repeat(queries.parts, step, start)
+    needed, sees_any = repeat(queries.parts, step, start)
     needed = ops.reshape(ops.any(needed, (0, 1)), (-1,))
     return ops.cumsum(ops.cast(needed, "int32")), sees_any
 
@@ -184,10 +184,10 @@ class _Loop(NamedTuple):
             sums = here.put(sums, 3, here.of(sums, 3) * fade + added)
             return number + 1, sums, here.put(peaks, 3, peak), here.put(totals, 3, total)
 
-        (rows, length, _, width), wide = self.query.shape, _wide(self.query)
-        zeros = [ops.zeros((rows, *self._heads, length, size), wide) for size in (width, 1)]
-        lowest = ops.full(zeros[1].shape, np.finfo(wide).min, wide)
-        sums, peaks, totals = _repeat(self.ranks[-1], step, [zeros[0], lowest, zeros[1]])
+        (rows, length, _, width), dtype = self.query.shape, wide(self.query)
+        zeros = [ops.zeros((rows, *self._heads, length, size), dtype) for size in (width, 1)]
+        lowest = ops.full(zeros[1].shape, np.finfo(dtype).min, dtype)
+        sums, peaks, totals = repeat(self.ranks[-1], step, [zeros[0], lowest, zeros[1]])
         # A query that no block has reached gets nothing. One with only -inf gets NaN, as in Keras.
         totals = ops.where((totals == 0) & ~self._reached(), 1, totals)
         result = ops.transpose(ops.cast(sums / totals, self.query.dtype), (0, 3, 1, 2, 4))
@@ -224,7 +224,7 @@ class _Loop(NamedTuple):
         if self.bias is not None and 1 in shapes[3][QUERIES:]:
             # A vector's rows and heads stay apart, so that the loop has no collective.
             shapes[3] = self.query.shape[0], self.query.shape[2], *shapes[3][QUERIES:]
-        sums = _repeat(self.ranks[-1], step, [ops.zeros(s, _wide(self.query)) for s in shapes])
+        sums = repeat(self.ranks[-1], step, [ops.zeros(s, wide(self.query)) for s in shapes])
         pairs = zip(sums, operands, strict=True)
         return [ops.cast(_summed_to(total, x.shape), x.dtype) for total, x in pairs]
 
@@ -274,7 +274,7 @@ class _Loop(NamedTuple):
         return ops.reshape(block, (*block.shape[:2], *self._heads, block.shape[3]))
 
     def _block(self, array: Tensor, span: _Span) -> Tensor:
-        return ops.cast(span.of(array, 1), _wide(array))
+        return ops.cast(span.of(array, 1), wide(array))
 
 
 def _add_block(total: Tensor, here: _Span, there: _Span, slopes: Tensor) -> Tensor:
@@ -294,25 +294,6 @@ def _summed_to(array: Tensor, shape: Sequence[int]) -> Tensor:
     return array
 
 
-def _repeat(count: Tensor, step: Callable[..., Any], start: Sequence[Tensor]) -> Sequence[Tensor]:
-    first = ops.zeros((), "int32")
-    return ops.while_loop(lambda number, *_: number < count, step, (first, *start))[1:]
-
-
 def _update(array: Tensor, corner: Sequence[Tensor], part: Tensor) -> Tensor:
     corner = [ops.cast(x, "int32") for x in corner]
     return ops.reshape(ops.slice_update(array, corner, part), array.shape)  # TensorFlow forgets it
-
-
-def _last(again: Callable[[], None], slope: Tensor, *sources: Tensor) -> Tensor:
-    """`slope`, which calls `again` if anything asks how it changes with its `sources`."""
-
-    @ops.custom_gradient
-    def final(x: Tensor, *_: Tensor) -> Any:
-        return ops.copy(x), lambda *args, upstream=None: again()
-
-    return final(slope, *sources)
-
-
-def _wide(array: Tensor) -> str:
-    return keras.backend.result_type(array.dtype, "float32")
