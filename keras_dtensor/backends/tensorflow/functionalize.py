@@ -262,6 +262,8 @@ class Functionalizer:
         start = self.carried(carry_of(inputs))
         shapes = [x.shape for x in start[: len(keys)]] + [op.outputs[i].shape for i in moving]
 
+        changed: set[Hashable] = set()
+
         def enter(carry: Sequence[Tensor]) -> list[Tensor]:
             carry = self.carried(carry, start)
             self.state = before | dict(zip(keys, carry, strict=False))
@@ -272,7 +274,9 @@ class Functionalizer:
             return self.carried([lift(self.run(test, enter(carry))[0])])[0]
 
         def step(*carry: Tensor) -> list[Tensor]:
-            values = self.run(body, enter(carry), wanted)
+            given = enter(carry)
+            entered, values = dict(self.state), self.run(body, given, wanted)
+            changed.update(key for key in keys if self.state[key] is not entered[key])
             # TensorFlow's compiler fails on a constant that passes unchanged through two loops.
             self.state[FAULT] = tf.maximum(self.state[FAULT], 0)
             results = self.carried(carry_of(values), start)
@@ -280,9 +284,12 @@ class Functionalizer:
                 result.set_shape(shape)
             return results
 
-        return enter(
+        results = enter(
             tf.while_loop(goes_on, step, start, shape_invariants=shapes, name=next(flow_names))
         )
+        # Or these would seem to depend on the number of turns, which micro-batches may not share.
+        self.state |= {key: before[key] for key in keys if key not in changed}
+        return results
 
 
 def _step(op: tf.Operation) -> remat.Op:
