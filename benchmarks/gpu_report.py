@@ -10,10 +10,11 @@ import time
 ROOT = pathlib.Path(__file__).parents[1]
 # Each part's command, and the second of the run by which it must end. Time left over is passed on.
 PARTS = {
-    "The GPU tests": ("-m pytest --quiet --gpu -m gpu tests/backends/test_gpu.py", 170),
-    "GPT-2's speed and memory": ("benchmarks/speed.py --only gpu --rounds 1", 350),
-    "A real compile, and one without the device": ("benchmarks/for_gpus.py --only real", 410),
-    "A table of 20M x 128": ("benchmarks/embeddings.py --gpu --rounds 1", 470),
+    "The GPU tests": ("-m pytest --quiet --gpu -m gpu tests/backends/test_gpu.py", 150),
+    "GPT-2's speed and memory": ("benchmarks/speed.py --only gpu --rounds 1", 320),
+    "A real compile, and one without the device": ("benchmarks/for_gpus.py --only real", 370),
+    "A table of 20M x 128": ("benchmarks/embeddings.py --gpu --rounds 1", 420),
+    "Routed experts beside dense ones": ("benchmarks/experts.py --only gpu", 475),
 }
 PROBE = "import jax, sys; sys.exit(jax.default_backend() != 'gpu')"
 

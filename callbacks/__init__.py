@@ -1,7 +1,8 @@
 """Callbacks for `model.fit`."""
 
 from .checkpoints import BF16Checkpoint, ShardedCheckpoint
+from .expert_load import ExpertLoad
 from .health import Health
 from .throughput import Throughput
 
-__all__ = ["BF16Checkpoint", "Health", "ShardedCheckpoint", "Throughput"]
+__all__ = ["BF16Checkpoint", "ExpertLoad", "Health", "ShardedCheckpoint", "Throughput"]

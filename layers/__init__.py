@@ -1,5 +1,6 @@
 """Keras's layers with layouts: each takes `<weight>_layout=` and `output_layout=`."""
 
+from .mixture_of_experts import MixtureOfExperts
 from .sharded_embedding import ShardedEmbedding
 from .stock import (
     BatchNormalization,
@@ -27,6 +28,7 @@ __all__ = [
     "Embedding",
     "GroupQueryAttention",
     "LayerNormalization",
+    "MixtureOfExperts",
     "MultiHeadAttention",
     "RMSNormalization",
     "Relayout",

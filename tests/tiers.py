@@ -54,6 +54,7 @@ CORE = {
     "conformance/test_memory_savers.py::test_the_fused_loss_equals_the_stock_one[tied": ALL,
     "conformance/test_memory_savers.py::test_an_option_saves_memory[remat": JAX,
     "embedding/test_fit.py::test_tables_combine_with_each_distribution[auto": ALL,
+    "experts/test_routing.py::test_training_equals_one_device[fsdp": JAX,
     "fuzz/test_fuzz.py::test_a_few_cases": ALL,
     "parallel/test_hybrid.py::test_the_trace_gives_megatrons_layouts[{'micro": JAX | XLA,
     "parallel/test_micro_batches.py::test_the_numbers_are_those_of_the_whole_batch[weighted": JAX,

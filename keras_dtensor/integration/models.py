@@ -16,7 +16,7 @@ from ..parallel.distributions import active
 from ..training import api, hosts, loops
 from ..training.run import needs_our_loop
 from ..training.session import attach, session_of
-from . import presets
+from . import mixtures, presets
 
 _DISTRIBUTION = """
 
@@ -107,7 +107,7 @@ def exporter(stock: Function) -> Function:
 def layer_caller(stock: Function) -> Function:
     def __call__(self: keras.Layer, *args: Any, **kwargs: Any) -> Any:
         if (trace := tracing.current) is not None:
-            with context.inside(self, (args, kwargs)):
+            with context.inside(self, (args, kwargs)), mixtures.routed(self, (args, kwargs)):
                 outputs = stock(self, *args, **kwargs)
                 return context.layer_called(trace, self, (args, kwargs), outputs)
         if isinstance(self, keras.Model) and _is_eager_call(self, (args, kwargs)):

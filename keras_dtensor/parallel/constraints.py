@@ -14,7 +14,7 @@ import keras
 
 from .. import _compat, context
 from ..backends.aliases import Tensor
-from ..backends.protocols import FREE, Trace
+from ..backends.protocols import FREE, Trace, tracing
 from ..context import Interceptor, Output
 from ..sharding import Axes, Layout, Plan
 from ..sharding.layout import names_in
@@ -101,6 +101,12 @@ class Gradients(Interceptor):
             gradient = keras.ops.cast(keras.ops.cast(gradient, self._dtype), gradient.dtype)
         axes = self._axes.get(id(weight))
         return gradient if axes is None else trace.constrain(gradient, axes)
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """On every device, if this is in a step that has sharding constraints."""
+    trace = tracing.current if context.find(Rows) else None
+    return trace.constrain(tensor, (None,) * len(tensor.shape)) if trace else tensor
 
 
 @contextlib.contextmanager

@@ -43,6 +43,8 @@ class Weight(NamedTuple):
     is_table: bool = False
     # The dimension of an embedding layer's weight that may be padded.
     vocabulary: int | None = None
+    # Whether its first dimension numbers experts.
+    is_stack: bool = False
 
 
 class Choice(NamedTuple):

@@ -11,7 +11,7 @@ from ..backends.protocols import Trace
 from ..context import Interceptor, Output
 from ..sharding import Axes, Layout, Plan
 from ..sharding.layout import names_in
-from ..sharding.records import FSDP, Placement
+from ..sharding.records import SPLIT_STATE, Placement
 from ..variables.scopes import bare_name
 from ..variables.structure import Entry, Structure
 
@@ -38,7 +38,8 @@ def by_columns(plan: Plan, placed: Placement) -> bool:
     if placed.compute is None or len(placed.shape) != 2:
         return False
     rows, across = (set(names_in(axis)) for axis in placed.compute.axes)
-    return bool(across) and across <= set(plan.axes_for(FSDP)) and rows.isdisjoint(plan.batch_axes)
+    by_fsdp = bool(across) and across <= set(plan.axes_for(*SPLIT_STATE))
+    return by_fsdp and rows.isdisjoint(plan.batch_axes)
 
 
 def gathered(trace: Trace, tensor: Tensor, split: Axes, whole: Axes, mark: str | None) -> Tensor:

@@ -21,7 +21,7 @@ AXES = dict(
 
 
 class HybridParallel(ModelParallel):
-    """Data, fully sharded and tensor parallelism together, with no layouts to write.
+    """Data, fully sharded, tensor and expert parallelism together, with no layouts to write.
 
     The first step's trace tells which heads, hidden units and vocabulary to split. Until then,
     `scope()` shards fully. One size may be -1, for the rest of the devices.
@@ -33,7 +33,8 @@ class HybridParallel(ModelParallel):
         tensor: Into how many parts each layer's work and weights are split, along the axis
             "model". Keep it within one host.
         context: Must be 1.
-        expert: Must be 1.
+        expert: Into how many parts the batch and each mixture's experts are split, along the axis
+            "expert". Tokens travel to their experts. It splits other state as `fsdp` does.
         pipeline: Must be 1.
         layout_map: A `LayoutMap` or a mapping of rules. Like annotations, these overrule.
         devices: How many to use. By default all. A plan may be made for any number.
@@ -131,7 +132,7 @@ def _checked(given: dict[str, Any]) -> dict[str, int]:
                 f"{role} is a positive whole number, or -1 for the rest; got {size!r}."
             )
         if role in records.UNSUPPORTED and size != 1:
-            raise ValueError(f"{role}={size} is not supported. Use data, fsdp and tensor.")
+            raise ValueError(f"{role}={size} is not supported. Use data, fsdp, tensor and expert.")
     others = [role for role, size in given.items() if size == -1 and role != records.DATA]
     if len(others) > 1:
         raise ValueError(f"only one size may be -1; got it for {' and '.join(others)}.")
@@ -148,10 +149,14 @@ def _misfit(given: dict[str, int], devices: int | None, there: int) -> str:
     count = min(devices or there, there)
     sizes = _resolved(given, devices or there)
     size, tensor = math.prod(sizes.values()), math.gcd(sizes[records.TENSOR], count)
-    fsdp = math.gcd(sizes[records.FSDP], count // tensor)
+    kept = {
+        records.EXPERT: math.gcd(sizes[records.EXPERT], count // tensor),
+        records.TENSOR: tensor,
+    }
+    rest = count // math.prod(kept.values())
     fitting = dict.fromkeys(
-        _show({records.DATA: count // (tensor * n), records.FSDP: n, records.TENSOR: tensor})
-        for n in (fsdp, count // tensor)
+        _show({records.DATA: rest // n, records.FSDP: n, **kept})
+        for n in (math.gcd(sizes[records.FSDP], rest), rest)
     )
     actual = f"devices={devices}, and there are {there}" if devices else f"there are {there}"
     otherwise = (

@@ -17,7 +17,7 @@ from ..variables import annotating, scopes, tables
 from ..variables.scopes import bare_name
 from ..variables.structure import Entry, Structure
 from ..variables.variable import ORIGIN, OWN_AXES, dtype_of, is_sharded, shape_of
-from . import fsdp
+from . import experts, fsdp
 from .distributions import Choice, Distribution, Weight
 
 _ADAPTER = re.compile(r"lora_(\w+)_([ab])")
@@ -102,7 +102,9 @@ def weight_layout(
     mesh = scopes.mesh_for(scopes.along([*layers, variable]).devices, distribution)
     vocabulary = vocabulary_dimension(variable, layers)
     weight = weight._replace(
-        is_table=vocabulary == 0 and name == "embeddings", vocabulary=vocabulary
+        is_table=vocabulary == 0 and name == "embeddings",
+        vocabulary=vocabulary,
+        is_stack=experts.is_stack(variable, layers),
     )
     own = _annotation(variable, layers)
     if distribution._provisional:
@@ -220,8 +222,11 @@ def _place_weight(
     )
     if tables.is_table(entry.variable, entry.layers):
         return _placement(entry, layout, source, gradient=layout, slots=layout, compute=layout)
+    is_stack = experts.is_stack(entry.variable, entry.layers)
     weight = _about(entry.key, entry.variable)._replace(
-        is_kernel=fsdp.is_kernel(entry), is_table=fsdp.is_table(entry)
+        is_kernel=is_stack or fsdp.is_kernel(entry),
+        is_table=fsdp.is_table(entry),
+        is_stack=is_stack,
     )
     chosen = distribution._gradient(weight, layout), distribution._compute(weight, layout, source)
     gradient, compute = (layout if x is None else Layout(x, layout.mesh) for x in chosen)

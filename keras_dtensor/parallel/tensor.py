@@ -9,9 +9,9 @@ from collections.abc import Mapping, Sequence
 from ..planner.problem import Problem
 from ..sharding import Axes, Layout, Mesh, Plan
 from ..sharding.layout import Shape, names_in
-from ..sharding.records import FSDP, TENSOR
+from ..sharding.records import EXPERT, SPLIT_STATE, TENSOR
 from ..variables.structure import Structure
-from . import planning
+from . import experts, planning
 from .distributions import MIN_PADDED_SIZE, Choice, Planned, Weight
 
 SOURCE = "HybridParallel"
@@ -25,9 +25,9 @@ Splits = Mapping[tuple[str, Shape], int | None]
 class Layouts:
     def __init__(self, mesh: Mesh, roles: Sequence[str]) -> None:
         self._mesh, pairs = mesh, list(zip(mesh.axis_names, roles, strict=True))
-        self.fsdp, self.tensor = (
-            tuple(name for name, role in pairs if role == wanted and mesh.shape[name] > 1)
-            for wanted in (FSDP, TENSOR)
+        self._state, self._expert, self.tensor = (
+            tuple(name for name, role in pairs if role in wanted and mesh.shape[name] > 1)
+            for wanted in (SPLIT_STATE, [EXPERT], [TENSOR])
         )
 
     def provisional(self, weight: Weight) -> Choice:
@@ -37,24 +37,30 @@ class Layouts:
         if dimension is None:
             return self._stored(weight, None, f"{GATHERED})" if len(weight.shape) > 1 else SOURCE)
         size, parts = weight.shape[dimension], self._parts(self.tensor)
+        if weight.is_stack and dimension == 0:
+            parts *= self._parts(self._expert)
         if size % parts and not (dimension == weight.vocabulary and size > parts):
             return self._stored(weight, None, f"{GATHERED}: {parts} does not divide {size})")
         return self._stored(weight, dimension, SOURCE)
 
     def compute(self, weight: Weight, layout: Layout, source: str) -> Axes:
         is_factor = weight.is_kernel or "/lora_kernel_" in weight.path
-        gone = [*self.fsdp] if is_factor else []
+        fsdp = self._fsdp(weight)
+        gone = [*fsdp] if is_factor else []
         if source.startswith((WAITING, GATHERED)):
             gone += self.tensor
         axes = [[name for name in names_in(axis) if name not in gone] for axis in layout.axes]
-        is_looked_up = weight.is_table and source.startswith(SOURCE) and self.fsdp
+        is_looked_up = weight.is_table and source.startswith(SOURCE) and fsdp
         if is_looked_up and set(self.tensor).isdisjoint(axes[1]):  # see `fsdp.Lookups`
-            axes = [[name for name in axes[0] if name not in self.fsdp], [*self.fsdp]]
+            axes = [[name for name in axes[0] if name not in fsdp], [*fsdp]]
         return Layout(axes, self._mesh).axes
 
     def _stored(self, weight: Weight, dimension: int | None, source: str) -> Choice:
         shape = weight.shape
         axes = [[*self.tensor] if d == dimension else [] for d in range(len(shape))]
+        if weight.is_stack:
+            experts.require_even(weight.path, shape[0], self._parts(self._expert))
+            axes[0] += self._expert
 
         def add(names: Sequence[str]) -> None:
             """To the longest dimension that they divide, and a whole one if there is any."""
@@ -69,10 +75,14 @@ class Layouts:
                 )
 
         if dimension is None or len(shape) > 1:
-            add(self.fsdp)
+            add(self._fsdp(weight))
         if dimension is None and len(shape) > 1:
             add(self.tensor)
         return Choice(Layout(axes, self._mesh).axes, source, may_pad=True)
+
+    def _fsdp(self, weight: Weight) -> tuple[str, ...]:
+        """The axes that split it only while it is stored."""
+        return tuple(n for n in self._state if not (weight.is_stack and n in self._expert))
 
     def _parts(self, names: Sequence[str]) -> int:
         return math.prod(self._mesh.shape[name] for name in names)

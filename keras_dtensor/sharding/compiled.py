@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from . import repeats
 from .sizes import show_bytes
@@ -40,6 +40,31 @@ class Attention(NamedTuple):
         return f"{self.kernel}, mask: {self.mask}" + (f" ({self.why})" if self.why else "")
 
 
+class Mixture(NamedTuple):
+    """How one layer's experts are computed.
+
+    In each round of a routed one, an expert serves up to `capacity` of a device's tokens. Without
+    a capacity every expert runs on every token, and `why` explains that.
+    """
+
+    layer: str
+    capacity: int | None = None
+    why: str = ""
+
+    def __str__(self) -> str:
+        if self.capacity is None:
+            return f"all on every token ({self.why})"
+        return f"routed, each taking {self.capacity} of a device's tokens in a round"
+
+
+_Call = TypeVar("_Call", Attention, Mixture)
+
+
+def _folded(calls: Sequence[_Call]) -> list[_Call]:
+    rows = ((one.layer, str(one), one) for one in calls)
+    return [alike[0]._replace(layer=name) for name, alike in repeats.fold(rows)]
+
+
 @dataclass(frozen=True)
 class CompiledStep:
     """The figures are for one device. Only XLA gives them, and no memory for placed layers.
@@ -54,6 +79,7 @@ class CompiledStep:
     collectives: tuple[CompiledCollective, ...]
     attention: tuple[Attention, ...]
     text: str = field(repr=False)
+    experts: tuple[Mixture, ...] = ()
 
     @property
     def traffic_bytes(self) -> int:
@@ -71,8 +97,10 @@ class CompiledStep:
         return sorted(folded, key=lambda collective: -collective.bytes)
 
     def folded_attention(self) -> list[Attention]:
-        rows = ((one.layer, str(one), one) for one in self.attention)
-        return [alike[0]._replace(layer=name) for name, alike in repeats.fold(rows)]
+        return _folded(self.attention)
+
+    def folded_experts(self) -> list[Mixture]:
+        return _folded(self.experts)
 
     def lines(self) -> Iterator[str]:
         yield f"Compiled {self.step} step, for {self.device}:"
@@ -88,3 +116,4 @@ class CompiledStep:
         for one in self.folded_collectives()[:COLLECTIVES_SHOWN]:
             yield f"  {one.op} for {one.layer}: {show_bytes(one.bytes)}"
         yield from (f"  attention in {one.layer}: {one}" for one in self.folded_attention())
+        yield from (f"  experts in {one.layer}: {one}" for one in self.folded_experts())

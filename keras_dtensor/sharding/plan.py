@@ -70,7 +70,7 @@ class Plan(PlanRecord):
         estimate: What a step is expected to cost, if the plan was made with data. Once a step
             is compiled, it also has `compiled_memory` and `compiled_collectives`.
         compiled: That step, after a run or with `compile_for`: its `memory_bytes`,
-            `working_bytes`, `collectives`, `attention` and `text`.
+            `working_bytes`, `collectives`, `attention`, `experts` and `text`.
 
     Example:
 
@@ -96,10 +96,10 @@ class Plan(PlanRecord):
                 held[device] += p.bytes_per_device
         return held.pop(None, 0) + max(held.values(), default=0)
 
-    def axes_for(self, role: str) -> tuple[str, ...]:
-        """The mesh's axes that have this role."""
+    def axes_for(self, role: str, *others: str) -> tuple[str, ...]:
+        """The mesh's axes that have one of these roles."""
         pairs = zip(self.mesh.axis_names, self.roles, strict=True)
-        return tuple(name for name, own in pairs if own == role)
+        return tuple(name for name, own in pairs if own in (role, *others))
 
     def with_remat(self, calls: tuple[str, ...] | None) -> Plan:
         """A copy that recomputes between `calls`, or for None between those that a trace finds."""

@@ -23,8 +23,10 @@ ROLES = PIPELINE, DATA, FSDP, EXPERT, CONTEXT, TENSOR = (
     "tensor",
 )
 SPLIT_ROWS = DATA, FSDP, EXPERT
+# These split a weight while it is stored, and not while it is used, unless it is of experts.
+SPLIT_STATE = FSDP, EXPERT
 # An axis with one of these roles has the size 1.
-UNSUPPORTED = PIPELINE, EXPERT, CONTEXT
+UNSUPPORTED = PIPELINE, CONTEXT
 MAX_MICRO_BATCHES = 2**16
 
 

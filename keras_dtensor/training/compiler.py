@@ -19,14 +19,15 @@ from ..backends.effects import Bypassed
 from ..backends.protocols import Batch, Input, Program, Spec
 from ..context import Interceptor
 from ..data import trees
+from ..experts import Routed
 from ..losses import SparseCategoricalCrossentropy
 from ..losses.fusing import Heads
 from ..parallel import constraints, fsdp, sequence
 from ..parallel.placing import Placements
 from ..sharding import LayoutError, Mesh, Plan
-from ..sharding.compiled import Attention, CompiledCollective, CompiledStep
+from ..sharding.compiled import Attention, CompiledCollective, CompiledStep, Mixture
 from ..sharding.layout import names_in
-from ..sharding.records import FSDP
+from ..sharding.records import SPLIT_STATE
 from ..variables.captures import Captures
 from ..variables.creation import OptimizerBuilds
 from ..variables.structure import Structure
@@ -60,6 +61,7 @@ class Compiled:
     # The paths of the layers, by the numbers in their tags.
     layers: Sequence[str]
     attention: Sequence[Attention]
+    experts: Sequence[Mixture]
     # Of a step that stands for eager code: the layers' attributes, as its trace left them.
     attributes: Hashable = None
 
@@ -83,6 +85,7 @@ class Compiled:
             tuple(sorted(sent, key=lambda collective: -collective.bytes)),
             tuple(dict.fromkeys(self.attention)),
             listing.text,
+            tuple(dict.fromkeys(self.experts)),
         )
 
 
@@ -119,11 +122,9 @@ def compile_step(plan: Plan, structure: Structure, given: Given, *, dry: bool = 
     placements = Placements(any(cell.layout.mesh != plan.mesh for cell in cells))
     parts = MicroBatches(plan, structure, batch, task.name)
     heads = Heads(plan, parts.rows, training, _has_fused_loss(model, task) or None)
-    planned, attentions = (
-        interceptors(plan, structure, parts.rows, training),
-        Attentions(plan.engine),
-    )
-    chain = [captures, placements, *parts.interceptors, *planned, heads, attentions]
+    planned = interceptors(plan, structure, parts.rows, training)
+    attentions, mixtures = Attentions(plan.engine), Routed(plan, structure, parts.rows)
+    chain = [captures, placements, *parts.interceptors, *planned, heads, attentions, mixtures]
     chain += [OptimizerBuilds(), *task.interceptors]
     outputs: list[trees.Skeleton] = []
 
@@ -142,14 +143,14 @@ def compile_step(plan: Plan, structure: Structure, given: Given, *, dry: bool = 
             if placements.in_stages:
                 parts.give_up("placed layers")
                 batch = _in_stages(plan, structure, batch)
-            heads.cut = parts.cut
+            heads.cut = mixtures.cut = parts.cut
             with _compat.without_stock_distribution():
                 program = backends.current().compile(
                     function, parts.told(batch), cells, plan.engine
                 )
-            program.replicated |= parts.notes
+            program.replicated |= parts.notes | mixtures.notes
             batch = dataclasses.replace(batch, sample=())
-            about = backends.current().device_name(), paths(), attentions.calls
+            about = backends.current().device_name(), paths(), attentions.calls, mixtures.calls
             return Compiled(task.name, program, batch, outputs[-1], captures, *about)
         except Bypassed:
             heads.fuses = False
@@ -159,7 +160,8 @@ def compile_step(plan: Plan, structure: Structure, given: Given, *, dry: bool = 
             continue
         except (TypeError, NotImplementedError) as error:
             # What JAX says of a forward derivative through a custom gradient.
-            if not re.search("forward-mode|custom_lin", str(error)) or not attentions.give_up():
+            is_forward = re.search("forward-mode|custom_lin", str(error))
+            if not is_forward or not attentions.give_up() | mixtures.give_up():
                 raise
         finally:
             _compat.set_added_losses(model, [])  # they are the trace's tensors
@@ -184,7 +186,7 @@ def _batch(plan: Plan, arrays: Sequence[Input]) -> Batch:
             if p.compute and fsdp.by_columns(plan, p)
         ),
         lean=plan.options.saves_memory,
-        splits_gradients=not split_over.isdisjoint(plan.axes_for(FSDP)),
+        splits_gradients=not split_over.isdisjoint(plan.axes_for(*SPLIT_STATE)),
     )
 
 

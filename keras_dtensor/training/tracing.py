@@ -19,6 +19,7 @@ from ..backends.passes.graph import Graph
 from ..backends.protocols import Spec, Trace
 from ..context import Interceptor, Output
 from ..data import trees
+from ..experts import Mixtures
 from ..losses import stand_ins as loss_stand_ins
 from ..parallel import planning
 from ..planner.problem import Problem, Weight
@@ -56,7 +57,7 @@ def trace_step(
     trained: list[keras.Variable] = []
 
     def function(inputs: Sequence[Tensor]) -> list[Tensor]:
-        chain = [held, Captures(), marker, heads, Attentions(engine, True)]
+        chain = [held, Captures(), marker, heads, Attentions(engine, True), Mixtures(engine)]
         with context.step(structure.layers, chain):
             result = task.function(skeleton.fill(inputs))
             outputs = trees.split(result, keras.ops.convert_to_tensor)[1]

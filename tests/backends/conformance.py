@@ -8,14 +8,16 @@ from collections.abc import Callable
 from keras_dtensor.backends import chain, execution, jax, protocols, tensorflow
 from keras_dtensor.backends.attention import Kernels
 from keras_dtensor.backends.jax import attention as jax_attention
+from keras_dtensor.backends.jax import routing as jax_routing
 from keras_dtensor.backends.jax import scopes as jax_scopes
 from keras_dtensor.backends.jax import system as jax_system
 from keras_dtensor.backends.jax import tensors as jax_tensors
 from keras_dtensor.backends.jax.tracer import JaxTrace
+from keras_dtensor.backends.routing import Routing
 from keras_dtensor.backends.scopes import Scopes
 from keras_dtensor.backends.storage.cell import Kind, Store
 from keras_dtensor.backends.system import System
-from keras_dtensor.backends.tensorflow import attention, scopes, stores, system, tensors
+from keras_dtensor.backends.tensorflow import attention, routing, scopes, stores, system, tensors
 from keras_dtensor.backends.tensorflow.dtensor.executor import DTensorExecutor, DTensorProgram
 from keras_dtensor.backends.tensorflow.programs import GraphProgram
 from keras_dtensor.backends.tensorflow.tracer import GraphTrace
@@ -37,6 +39,7 @@ PROGRAMS: list[Callable[..., protocols.Program]] = [
 ]
 
 KERNELS: list[Kernels] = [jax_attention, attention]
+ROUTING: list[Routing] = [jax_routing, routing]
 SCOPES: list[Scopes] = [jax_scopes, scopes]
 SYSTEMS: list[System] = [jax_system, system]
 TENSORS: list[Tensors] = [jax_tensors, tensors]

@@ -52,6 +52,14 @@ def test_the_recommender_learns(tmp_path):
     assert float(re.search(r"Held-out AUC: (\S+)", printed)[1]) > 0.75
 
 
+def test_the_mixture_learns_with_an_even_load(tmp_path):
+    printed = run(sys.executable, ROOT / "examples" / "mixture.py", cwd=tmp_path)
+    assert re.search(r'up_kernel .* \("expert", None, None\)', printed)
+    before, after = map(float, re.search(r"Error: (\S+) -> (\S+)", printed).groups())
+    assert after < before / 5
+    assert 1 <= float(re.search(r"has (\S+) times", printed)[1]) < 2
+
+
 def test_two_stages_learn_alike_in_one_process_and_in_two(tmp_path):
     script = ROOT / "examples" / "two_stages.py"
     launch = "-m", "keras_dtensor", "launch", "--processes", "2", "--virtual-cpus", "2"

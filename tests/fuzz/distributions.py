@@ -91,6 +91,12 @@ def hybrid(spread: Spread, *_, **flags) -> kd.HybridParallel:
     return kd.HybridParallel(data, fsdp, tensor, devices=math.prod(spread.mesh), **flags)
 
 
+def with_experts(spread: Spread, *_, **flags) -> kd.HybridParallel:
+    first, tensor, fsdp = (*spread.mesh, 1, 1)[:3]
+    expert, devices = math.gcd(first, 12), math.prod(spread.mesh)
+    return kd.HybridParallel(first // expert, fsdp, tensor, expert=expert, devices=devices, **flags)
+
+
 # Each takes the `Spread`, the model and the case.
 KINDS = {
     "data_parallel": lambda spread, *_, **flags: kd.DataParallel(mesh_of(spread), **flags),
@@ -100,13 +106,14 @@ KINDS = {
     "drawn_layouts": by_rules(drawn_rules),
     "tensor_parallel": by_rules(tensor_parallel_rules),
     "hybrid": hybrid,
+    "experts": with_experts,
     "auto": lambda spread, *_, **flags: kd.AutoParallel(mesh_of(spread), **flags),
     "auto_mesh": lambda spread, *_, **flags: kd.AutoParallel(
         objective="traffic", devices=math.prod(spread.mesh), **flags
     ),
 }
 WITH_RULES = ("drawn_layouts", "tensor_parallel")
-WITH_SEQUENCES = (*WITH_RULES, "hybrid")
+WITH_SEQUENCES = (*WITH_RULES, "hybrid", "experts")
 
 
 def make_distribution(spread: Spread, model: keras.Model, case: Case, batch, folder: pathlib.Path):

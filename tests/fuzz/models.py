@@ -153,6 +153,7 @@ BLOCKS = {
     ),
     "relative_bias": Part(lambda m: [BiasedAttention(True, name=m.name)], tags=("in_blocks",)),
     "bias_by_key": Part(lambda m: [BiasedAttention(False, name=m.name)], tags=("in_blocks",)),
+    "mixture": Part(lambda m: [m.drawn(kd.layers.MixtureOfExperts, 12, 2, 6)], tags=("rows_meet",)),
     "lstm": Part(lambda m: [m.recurrent(layers.LSTM)], tags=("recurrent",)),
     "bidirectional": Part(bidirectional, tags=("recurrent",)),
     "stateful_rnn": Part(lambda m: [m.recurrent(layers.SimpleRNN, stateful=True)]),

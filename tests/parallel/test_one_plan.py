@@ -45,6 +45,7 @@ DISTRIBUTIONS = {
     "hybrid, remat, parts": lambda: kd.HybridParallel(
         fsdp=2, tensor=2, remat=True, micro_batches=2
     ),
+    "hybrid, expert": lambda: kd.HybridParallel(fsdp=2, expert=2),
     "auto, parts": lambda: kd.AutoParallel(SQUARE, micro_batches=2),
     "auto": lambda: kd.AutoParallel(SQUARE),
     "auto, remat": lambda: kd.AutoParallel(SQUARE, remat=True),

@@ -13,6 +13,8 @@ HOME: Devices = ()
 ROWS = "kd_batch_rows"
 # On per-device code whose rows are independent, though it may ask what any of them needs.
 ROWS_APART = "kd_rows_apart"
+# On a maximum over rows that only says how much work may be skipped, so each part can use its own.
+ONLY_SKIPS = "kd_only_skips"
 
 _TAG = re.compile(r"kd_site(\d+)")
 _LAYER = re.compile(r"kd_layer(\d+)/?")

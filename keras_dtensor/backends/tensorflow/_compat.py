@@ -8,6 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
+from tensorflow.compiler.xla import xla_data_pb2
 from tensorflow.dtensor.python import accelerator_util, gen_dtensor_ops
 from tensorflow.python.client import device_lib
 from tensorflow.python.eager import context, record, tape
@@ -147,6 +148,25 @@ def custom_call(tensor: tf.Tensor, target: str, config: str) -> tf.Tensor:
 
 def optimization_barrier(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
     return list(xla.optimization_barrier(*tensors))
+
+
+def sorted_by(keys: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
+    return xla.key_value_sort(keys, values)[1]
+
+
+def gather_in_groups(groups: tf.Tensor, places: tf.Tensor) -> tf.Tensor:
+    rank = places.shape.rank
+    numbers = xla_data_pb2.GatherDimensionNumbers(
+        offset_dims=range(rank, groups.shape.rank),
+        collapsed_slice_dims=[rank - 1],
+        start_index_map=[rank - 1],
+        index_vector_dim=rank,
+        operand_batching_dims=range(rank - 1),
+        start_indices_batching_dims=range(rank - 1),
+    )
+    found = xla.gather(groups, places[..., None], numbers, [*[1] * rank, *groups.shape[rank:]])
+    found.set_shape([*places.shape, *groups.shape[rank:]])
+    return found
 
 
 def vectorized(body: Callable[[tf.Tensor, Any], list[Any]], count: int) -> list[tf.Tensor]:

@@ -30,10 +30,11 @@ class XlaFunctionalizer(Functionalizer):
     def _apply(
         self, op: tf.Operation, inputs: list[Tensor], wanted: list[bool]
     ) -> Sequence[Tensor]:
-        """A copied op keeps its layer's tag, which the compiled program then has too."""
+        """A copied op keeps its tags, which the compiled program then has too."""
         if (layer := tags.read_layer(op.name)) is None:
             return super()._apply(op, inputs, wanted)
-        with tf.compat.v1.get_default_graph().name_scope(f"{tags.layer(layer)}/"):
+        more = f"{tags.ONLY_SKIPS}/" if tags.ONLY_SKIPS in op.name else ""
+        with tf.compat.v1.get_default_graph().name_scope(f"{tags.layer(layer)}/{more}"):
             return super()._apply(op, inputs, wanted)
 
     def barrier(self, tensors: list[tf.Tensor]) -> list[tf.Tensor]:

@@ -91,7 +91,9 @@ class Follower:
         if None in outputs:
             if (combiner := rules.combiner(op)) is None:
                 raise _Meeting
-            joined = HINT if self._hints and combiner in ("and", "or") else Partial(combiner)
+            is_hint = self._hints and combiner in ("and", "or")
+            is_hint |= combiner == "maximum" and tags.ONLY_SKIPS in str(op.location)
+            joined = HINT if is_hint else Partial(combiner)
             outputs = [own or joined for own in outputs]
             inputs[0] = inputs[0] or (SUM if op.name == "scatter" else None)
         return Split(tuple(inputs), tuple(outputs))

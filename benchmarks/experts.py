@@ -1,0 +1,147 @@
+"""Routed experts beside KerasHub's dense ones. `large` is compiled for H100s, and needs no GPU."""
+
+import contextlib
+import math
+import re
+import statistics
+import time
+
+import numpy as np
+from common import DEVICES, device_parts, measured, print_groups, require, show, stock_devices
+
+GIB = 2**30
+# The vocabulary, blocks, query heads, width, hidden units of an expert, experts, and how many of
+# those a token gets.
+SMALL, SMALL_BATCH = (1000, 2, 4, 256, 512, 32, 2), (16, 128)
+ON_A_GPU, GPU_BATCH = (32000, 2, 16, 2048, 768, 64, 4), (4, 2048)
+LARGE, GPUS, TOKENS = (151936, 48, 32, 2048, 768, 128, 8), 16, 4096
+
+
+def qwen(vocabulary, blocks, heads, width, units, experts, top_k, **more):
+    from keras_hub import models
+
+    backbone = models.Qwen3MoeBackbone(
+        vocabulary_size=vocabulary,
+        num_layers=blocks,
+        num_query_heads=heads,
+        num_key_value_heads=4,
+        hidden_dim=width,
+        intermediate_dim=3 * width,
+        moe_intermediate_dim=units,
+        num_experts=experts,
+        top_k=top_k,
+        norm_top_k_prob=True,
+        **{"head_dim": width // heads, **more},
+    )
+    return models.Qwen3MoeCausalLM(backbone)
+
+
+def speed(contender, is_skewed, on_a_gpu=False):
+    """Steps per second. If it `is_skewed`, all scores tie, so all tokens pick the same experts."""
+    import keras
+
+    if contender == "stock":
+        scope = contextlib.nullcontext()
+        if not on_a_gpu:
+            stock_devices(keras)
+            scope = keras.distribution.DataParallel().scope()
+    else:
+        import keras_dtensor as kd
+
+        kd.initialize(virtual_cpus=None if on_a_gpu else DEVICES)
+        scope = kd.HybridParallel(expert=1 if on_a_gpu else DEVICES).scope()
+    sizes, (rows, length) = (ON_A_GPU, GPU_BATCH) if on_a_gpu else (SMALL, SMALL_BATCH)
+    random, steps, ends = np.random.default_rng(0), 5 if on_a_gpu else 1, []
+    ids = random.integers(0, sizes[0], (rows * steps, length + 1), "int32")
+    x = {"token_ids": ids[:, :-1], "padding_mask": ids[:, 1:] >= 0}
+    clock = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: ends.append(time.perf_counter()))
+    with scope:
+        model = qwen(*sizes, dtype="mixed_bfloat16" if on_a_gpu else None)
+        for weight in model.weights:  # the same on both sides
+            if weight.ndim > 1:
+                weight.assign(0.02 * random.standard_normal(weight.shape, "float32"))
+            if is_skewed and "sparse_feedforward_gate" in weight.path:
+                weight.assign(np.zeros(weight.shape, "float32"))
+                weight.trainable = False
+        loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+        model.compile(keras.optimizers.SGD(0.1), loss, weighted_metrics=[])
+        history = keras.Model.fit(model, x, ids[:, 1:], rows, 4, 0, [clock], shuffle=False).history
+    if contender != "stock":
+        require(all(call.capacity for call in kd.plan(model).compiled.experts), "it is not routed")
+    if contender != "stock" and not on_a_gpu:
+        stacks = [w for w in model.weights if "expert_feedforward" in w.path]
+        require({len(device_parts(w)[0]) for w in stacks} == {sizes[5] // DEVICES}, "not split")
+    return {"speed": steps / np.diff(ends).min(), "loss": history["loss"][-1]}
+
+
+def large(blocks):
+    """Qwen3-30B-A3B's shape, with one row a device."""
+    import keras
+
+    import keras_dtensor as kd
+
+    kd.initialize(virtual_cpus=1)
+    vocabulary, _, heads, width, units, experts, top_k = LARGE
+    ids, mask = (keras.KerasTensor((GPUS, TOKENS), dtype) for dtype in ("int32", "bool"))
+    with kd.weightless():
+        sizes = vocabulary, blocks, heads, width, units, experts, top_k
+        model = qwen(*sizes, head_dim=128, dtype="mixed_bfloat16")
+        loss = kd.losses.SparseCategoricalCrossentropy(from_logits=True)
+        model.compile(keras.optimizers.AdamW(), loss, weighted_metrics=[])
+    distribution = kd.HybridParallel(expert=GPUS, devices=GPUS, remat=True)
+    batch = {"token_ids": ids, "padding_mask": mask}, ids
+    plan = kd.plan(model, distribution, batch, compile_for="h100")
+    step, stacks = plan.compiled, [p for p in plan.placements if "expert_feedforward" in p.path]
+    require({p.layout.axes[0] for p in stacks} == {"expert"}, "the experts are not split")
+    (capacity,) = {call.capacity for call in step.experts}
+    rounds = math.ceil(TOKENS * top_k / experts / capacity)
+    # Three kernels, each in one product forward and two backward.
+    least = blocks * TOKENS * top_k * 9 * 2 * width * units
+    ratio = rounds * expert_flops(step.text) / least
+    require(ratio >= 1, "some of the experts' products were not found")
+    return {"memory": step.memory_bytes, "arithmetic": ratio, "rounds": rounds}
+
+
+def expert_flops(text):
+    """Of one round, on one device: the compiled products that come of the experts' einsums."""
+    found = re.findall(r"(%[\w.-]+) = \(?\w+\[([\d,]+)\]", text)
+    shapes, total = {name: list(map(int, sizes.split(","))) for name, sizes in found}, 0
+    for line in text.splitlines():
+        if re.search(r" dot\(|__cublas", line) and re.search("aetd,aedh|aeth,aehd", line):
+            result, left = re.findall(r"%[\w.-]+", line)[:2]
+            summed = re.search(r"lhs_contracting_dim\w*\W+([\d\",]+)", line)[1]
+            sizes = [shapes[left][int(d)] for d in re.findall(r"\d+", summed)]
+            total += 2 * math.prod(shapes[result]) * math.prod(sizes)
+    return total
+
+
+def ratio_of_speeds(count, *setting):
+    rounds = [
+        [measured("speed", name, *setting) for name in ("ours", "stock")] for _ in range(count)
+    ]
+    ours, stock = (side["loss"] for side in rounds[0])
+    require(math.isclose(ours, stock, rel_tol=1e-3), f"the losses are {ours} and {stock}")
+    return f"{statistics.median(ours['speed'] / stock['speed'] for ours, stock in rounds):.2f}"
+
+
+def speed_rows():
+    show("Speed over stock Keras's, 2 of 32 experts", ratio_of_speeds(3, False), "≥ 3")
+    show("When all tokens pick the same two", ratio_of_speeds(3, True), "≥ 0.8")
+
+
+def large_rows():
+    got = measured("large", LARGE[1])
+    show("Qwen3-30B-A3B on 16 H100s: memory", f"{got['memory'] / GIB:.1f} GiB", "≤ 72")
+    figure = f"{got['arithmetic']:.2f}, in {got['rounds']} rounds"
+    show("The experts' arithmetic at an even load, over the least", figure, "≤ 1.5")
+
+
+def gpu_rows():
+    show("On a GPU: speed over stock Keras's, 4 of 64 experts", ratio_of_speeds(1, False, True), "")
+
+
+WORKERS = {"speed": speed, "large": large}
+GROUPS = {"speed": speed_rows, "large": large_rows, "gpu": gpu_rows}
+
+if __name__ == "__main__":
+    print_groups(__doc__, "Measure", WORKERS, GROUPS, ["gpu"])

@@ -1,0 +1,153 @@
+"""Mixtures of experts in a step: each token goes to its own experts, and to no others."""
+
+from __future__ import annotations
+
+import math
+
+import keras
+from keras import ops
+
+from .. import _compat, context, shortcuts
+from ..backends.aliases import Tensor
+from ..backends.cuts import Cut
+from ..backends.protocols import Trace, tracing
+from ..parallel import experts as layouts
+from ..sharding import Axes, Layout, Plan
+from ..sharding.compiled import Mixture
+from ..sharding.layout import names_in
+from ..sharding.records import EXPERT
+from ..variables.structure import Structure
+from . import banks, rounds
+from .banks import Bank
+
+
+class MixtureLayer(keras.Layer):
+    """One that calls `mix`, and keeps each expert's share of the last training step in `load`."""
+
+
+def mix(bank: Bank, tokens: Tensor, gates: Tensor, chosen: Tensor) -> Tensor:
+    """For each token, the sum of its `chosen` experts' outputs, each times its gate.
+
+    `tokens` has the shape (rows, length, width), and the others (rows, length, choices). The bank
+    holds the variables themselves.
+    """
+    found, trace, gates = context.find(Mixtures), tracing.current, ops.cast(gates, tokens.dtype)
+    if found is not None and trace is not None and not _compat.in_symbolic_scope():
+        if not (why := found.obstacle(tokens)):
+            return found.route(trace, bank, tokens, gates, chosen)
+        found.record_dense(why)
+    return banks.dense(_read(bank, tokens), tokens, gates, chosen)
+
+
+def _read(bank: Bank, tokens: Tensor) -> Bank:
+    values = (ops.convert_to_tensor(weight) for weight in bank.weights)
+    return bank.with_weights([ops.cast(value, tokens.dtype) for value in values])
+
+
+class Mixtures(shortcuts.Shortcuts):
+    """Decides which mixtures are routed, and keeps a record. It is itself the planner's."""
+
+    def __init__(self, engine: str, planning: bool = True) -> None:
+        super().__init__(engine, planning)
+        self.calls: list[Mixture] = []
+        # Why a bank that is about to run its own code does so, by the id of its layer.
+        self.reasons: dict[int, str] = {}
+
+    def begin(self) -> None:
+        super().begin()
+        self.calls, self.reasons = [], {}
+
+    @property
+    def notes(self) -> set[str]:
+        """For `plan.replicated`."""
+        return {f"the experts (all on every token: {x.why})" for x in self.calls if x.why}
+
+    def obstacle(self, tokens: Tensor) -> str:
+        """Why these can't be routed, if they can't."""
+        if context.is_per_device():
+            return "it is within per-device code"
+        return self._plain or ("" if all(tokens.shape) else "its input has no fixed shape")
+
+    def record_dense(self, why: str) -> None:
+        self.calls.append(Mixture(shortcuts.caller(), why=why))
+
+    def layer_output(self, trace: Trace, output: context.Output) -> None:
+        layer = output.layer
+        if layouts.holds_experts(layer) and not isinstance(layer, MixtureLayer):
+            why = self.reasons.get(id(layer), "its code is not known")
+            self.calls.append(Mixture(_compat.layer_path(layer), why=why))
+
+    def route(
+        self, trace: Trace, bank: Bank, tokens: Tensor, gates: Tensor, chosen: Tensor
+    ) -> Tensor:
+        """The planner can't look into the loop. It sees all experts on as few tokens as they get.
+
+        Each row is cut, so that it can follow the rows.
+        """
+        length = tokens.shape[1]
+        size = min(math.ceil(rounds.SLACK * length * chosen.shape[2] / bank.size), length)
+        part = banks.dense(_read(bank, tokens), *(x[:, :size] for x in (tokens, gates, chosen)))
+        return ops.pad(part, [(0, 0), (0, length - size), (0, 0)])
+
+
+class Routed(Mixtures):
+    """For a step that is compiled."""
+
+    def __init__(self, plan: Plan, structure: Structure, rows: int | None) -> None:
+        super().__init__(plan.engine, planning=False)
+        self._plan, self._rows = plan, rows
+        self._axes = {
+            id(entry.variable): placed.compute.axes
+            for entry, placed in zip(structure.entries, plan.placements, strict=True)
+            if placed.compute
+        }
+        # How the engine will deal the rows to micro-batches, if it will.
+        self.cut: Cut | None = None
+
+    def route(
+        self, trace: Trace, bank: Bank, tokens: Tensor, gates: Tensor, chosen: Tensor
+    ) -> Tensor:
+        self._has_shortcuts, shape = True, tuple(tokens.shape)
+        spread, count = self._spread(trace, bank, shape[0]), shape[0] * shape[1]
+        spare = -count % spread.groups
+
+        def grouped(x: Tensor, idle: int) -> Tensor:
+            x = ops.reshape(x, (count, x.shape[2]))
+            x = ops.pad(x, [(0, spare), (0, 0)], constant_values=idle) if spare else x
+            return ops.reshape(x, (spread.groups, -1, x.shape[1]))
+
+        given = grouped(tokens, 0), grouped(gates, 0), grouped(chosen, bank.size)
+        size = rounds.capacity(given[0].shape[1], chosen.shape[2], bank.size, spread.peers)
+        self.calls.append(Mixture(shortcuts.caller(), size))
+        result = rounds.route(_read(bank, tokens), *given, spread, size, self._trace_again)
+        return ops.reshape(ops.reshape(result, (-1, shape[2]))[:count] if spare else result, shape)
+
+    def _spread(self, trace: Trace, bank: Bank, rows: int) -> rounds.Spread:
+        plan, axes = self._plan, list(map(self._in_use, bank.weights))
+        over_rows, first = plan.batch_axes, names_in(axes[0][0])
+        groups = self._size(over_rows)
+        # No group may span micro-batches.
+        if self.cut and self._rows and rows % self._rows == 0:
+            over_rows = () if self._rows % groups else over_rows
+            groups = self._rows // self.cut.run
+        travelling = tuple(name for name in over_rows if name in first)
+        copying = tuple(name for name in over_rows if name not in first)
+        sharing = tuple(name for name in first if name not in travelling)
+        names = copying, travelling, sharing
+        copies, peers, shares = map(self._size, names)
+        return rounds.Spread(
+            groups, copies, peers, shares, *names, axes, trace.constrain, plan.options.reduce_dtype
+        )
+
+    def _in_use(self, weight: keras.Variable) -> Axes:
+        """Of the axes that split the batch, only an expert axis splits a weight in the loop."""
+        plan, axes = self._plan, []
+        given = self._axes.get(id(weight), (None,) * len(weight.shape))
+        for dimension, (axis, size) in enumerate(zip(given, weight.shape, strict=True)):
+            gone = set(plan.batch_axes) - set(() if dimension else plan.axes_for(EXPERT))
+            names = tuple(name for name in names_in(axis) if name not in gone)
+            axes.append(() if size % self._size(names) else names)
+        return Layout(axes, plan.mesh).axes
+
+    def _size(self, names: tuple[str, ...]) -> int:
+        return math.prod(self._plan.mesh.shape[name] for name in names)
