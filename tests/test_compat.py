@@ -282,6 +282,21 @@ def test_hlo_from_tensorflow_runs_in_jax():
     assert_close(np.array(lowered.compile()(x)[0]), x * 2)
 
 
+@pytest.mark.engines("tf-xla")
+def test_tensorflow_sorts_and_gathers_with_the_groups_apart():
+    import tensorflow as tf
+
+    from keras_dtensor.backends.tensorflow._compat import gather_in_groups, sorted_by
+
+    @tf.function(jit_compile=True)
+    def in_order(rows, keys):
+        return gather_in_groups(rows, sorted_by(keys, tf.constant([[0, 1, 2]] * 2)))
+
+    rows, keys = normal(2, 3, 4), np.array([[5, 1, 3], [2, 9, 0]], "int32")
+    assert_close(in_order(rows, keys), np.take_along_axis(rows, keys.argsort()[..., None], 1))
+    assert "operand_batching_dims={0}" in in_order.experimental_get_compiler_ir(rows, keys)("hlo")
+
+
 @jax_only
 def test_hlo_survives_being_edited_as_text():
     import jax
