@@ -83,7 +83,7 @@ def test_the_pass_that_counts_the_routing_can_be_saved(weight, is_exact, engine)
     assert not kd.plan(model).replicated
 
 
-@pytest.mark.parametrize("reduce_dtype", [None, "bfloat16"])
+@pytest.mark.parametrize("reduce_dtype", [None, pytest.param("bfloat16", marks=UNDER_XLA)])
 def test_mixed_precision_is_within_its_rounding(reduce_dtype):
     distribution = kd.HybridParallel(expert=2, reduce_dtype=reduce_dtype)
     assert_fits_like_stock(
@@ -109,6 +109,7 @@ def test_a_second_derivative_takes_the_plain_path_and_the_plan_says_so():
     assert "all on every token (the step takes more than its gradient)" in kd.plan(model).summary()
 
 
+@UNDER_XLA  # DTensor refuses it
 def test_in_a_mirrored_view_it_takes_the_plain_path():
     layer, (x, _) = kd.layers.MixtureOfExperts(EXPERTS, 2, UNITS), data()
     with kd.scope.mirrored_view():
