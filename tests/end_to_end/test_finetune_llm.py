@@ -38,7 +38,7 @@ def test_smollm2_is_fine_tuned_on_two_processes_killed_and_handed_back(lora, tmp
         job.terminate()
     assert not (tmp_path / "finetuned" / "llm" / "model").exists()
 
-    # With the same flags, it finds the step that the first run compiled.
+    # With the flags of the first run, under which the step compiles faster, or is in the cache.
     printed = run(*command, cwd=tmp_path, XLA_FLAGS=os.environ["XLA_FLAGS"])
     assert "Step 1:" in (tmp_path / "first.log").read_text() and "Step 1:" not in printed
     assert re.search(r'intermediate_dense/kernel .*computed as \(None, "model"\)', printed)
