@@ -13,12 +13,12 @@ from .backends.aliases import Tensor
 
 
 class Shortcuts(context.Interceptor):
-    """Takes such a loop in place of plain ops where it can. `planning` is for a trace alone."""
+    """Takes such a loop in place of plain ops where it can."""
 
     per_device = True
 
-    def __init__(self, engine: str, planning: bool = False) -> None:
-        self._planning, self._has_shortcuts = planning, False
+    def __init__(self, engine: str) -> None:
+        self._has_shortcuts = False
         # Why the whole step is left to the plain ops.
         self._plain = "" if engine == "xla" else f"the {engine} engine has no other"
 

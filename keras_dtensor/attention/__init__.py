@@ -45,10 +45,11 @@ def wrapper(stock: Function) -> Function:
 
 
 class Attentions(shortcuts.Shortcuts):
-    """Chooses each attention's kernel, and keeps a record."""
+    """Chooses each attention's kernel, and keeps a record. `planning` is for a trace alone."""
 
     def __init__(self, engine: str, planning: bool = False) -> None:
-        super().__init__(engine, planning)
+        super().__init__(engine)
+        self._planning = planning
         self.calls: list[Attention] = []
 
     def begin(self) -> None:

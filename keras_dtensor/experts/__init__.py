@@ -47,8 +47,8 @@ def _read(bank: Bank, tokens: Tensor) -> Bank:
 class Mixtures(shortcuts.Shortcuts):
     """Decides which mixtures are routed, and keeps a record. It is itself the planner's."""
 
-    def __init__(self, engine: str, planning: bool = True) -> None:
-        super().__init__(engine, planning)
+    def __init__(self, engine: str) -> None:
+        super().__init__(engine)
         self.calls: list[Mixture] = []
         # Why a bank that is about to run its own code does so, by the id of its layer.
         self.reasons: dict[int, str] = {}
@@ -94,7 +94,7 @@ class Routed(Mixtures):
     """For a step that is compiled."""
 
     def __init__(self, plan: Plan, structure: Structure, rows: int | None) -> None:
-        super().__init__(plan.engine, planning=False)
+        super().__init__(plan.engine)
         self._plan, self._rows = plan, rows
         self._axes = {
             id(entry.variable): placed.compute.axes
