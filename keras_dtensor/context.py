@@ -78,6 +78,10 @@ class Interceptor:
     def end(self) -> None:
         """Let go of the trace's tensors."""
 
+    def layer_input(self, trace: Trace, layer: keras.Layer, tensor: Tensor) -> Tensor:
+        """A layer's first argument, if that is a tensor."""
+        return tensor
+
     def layer_output(self, trace: Trace, output: Output) -> None:
         pass
 
@@ -180,6 +184,11 @@ def caller() -> tuple[keras.Layer | None, Arguments]:
     return _step.value.callers[-1] if _step.value and _step.value.callers else (None, ((), {}))
 
 
+def callers() -> list[keras.Layer]:
+    """All those that are, outermost first."""
+    return [layer for layer, _ in _step.value.callers] if _step.value else []
+
+
 def require(kind: type[Interceptor]) -> None:
     """Give the step an interceptor that only its layers know it needs. It comes last."""
     if _step.value is not None and find(kind) is None:
@@ -217,6 +226,17 @@ def inside(layer: keras.Layer, given: Arguments) -> Iterator[None]:
             yield
     finally:
         opened.callers.pop()
+
+
+def layer_arguments(layer: keras.Layer, args: Sequence[Tree]) -> Sequence[Tree]:
+    """The positional arguments to go on with."""
+    if not args or not keras.ops.is_tensor(new := args[0]) or isinstance(new, keras.Variable):
+        return args
+    for trace, interceptor in _active():
+        new = interceptor.layer_input(trace, layer, new)
+    if new is not args[0] and (mask := _compat.get_mask(args[0])) is not None:
+        _compat.set_mask(new, mask)
+    return new, *args[1:]
 
 
 def layer_called(trace: Trace, layer: keras.Layer, given: Any, outputs: Tree) -> Tree:

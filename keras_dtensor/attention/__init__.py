@@ -17,13 +17,16 @@ from .. import _compat, backends, context, shortcuts
 from ..backends import attention as kernels
 from ..backends import scopes
 from ..backends.aliases import Function, Tensor
+from ..backends.grids import Names
 from ..backends.passes import tags
 from ..backends.protocols import Trace, tracing
-from ..sharding import EngineError
-from ..sharding.compiled import Attention
-from . import blockwise, fused, masks, parts, stand_ins
+from ..parallel.context import Split
+from ..sharding import EngineError, Plan
+from ..sharding.compiled import Attention, SplitAttention
+from . import blockwise, fused, fused_ring, masks, parts, stand_ins
 from .blockwise import Scoring
 from .masks import Mask
+from .split import Exchange
 
 # With fewer queries or keys than this, all the scores at once are small, and faster.
 LONG = 512
@@ -45,16 +48,17 @@ def wrapper(stock: Function) -> Function:
 
 
 class Attentions(shortcuts.Shortcuts):
-    """Chooses each attention's kernel, and keeps a record. `planning` is for a trace alone."""
+    """Chooses each attention's kernel, and keeps a record. The planner's has no `plan`."""
 
-    def __init__(self, engine: str, planning: bool = False) -> None:
+    def __init__(self, engine: str, plan: Plan | None = None) -> None:
         super().__init__(engine)
-        self._planning = planning
+        self._plan = plan
         self.calls: list[Attention] = []
+        self.splits: list[SplitAttention] = []
 
     def begin(self) -> None:
         super().begin()
-        self.calls = []
+        self.calls, self.splits = [], []
 
     def attend(self, trace: Trace, stock: Function, given: dict[str, Any]) -> Tensor:
         operands = [ops.convert_to_tensor(given[name]) for name in ("query", "key", "value")]
@@ -76,6 +80,8 @@ class Attentions(shortcuts.Shortcuts):
                 raise EngineError(f"this attention can't have a soft cap, because {why}.")
             shown = "dense" if mask else "causal" if given["is_causal"] else "none"
             self._record("fused" if has_kernel else "plain", shown, why)
+            if len(query.shape) == 4 and self._is_split(query):
+                self.splits.append(SplitAttention(shortcuts.caller(), "the compiler's own choice"))
             return stock(**given)
 
         if why := self._plain or _obstacle(operands, mask, bias, flash and not has_kernel):
@@ -90,13 +96,19 @@ class Attentions(shortcuts.Shortcuts):
             return plain("the mask was not recognised")
         found = parts.of(formula, queries, keys)
         is_fused = has_kernel and fused.takes(found, queries, keys, bias is not None)
+        exchange = None
+        if self._plan and self._is_split(query) and keys > 1:
+            exchange = Exchange.of(trace, self._plan, heads)
+            self.splits.append(SplitAttention(shortcuts.caller(), str(exchange)))
+            if exchange.stripes.parts > 1:
+                is_fused &= bias is None and kernels.current().runs_per_device(rows)
         shown, why = str(found), ""
         if formula.is_dense:
             shown, why = "dense", "the mask was not recognised"
         if bias is not None:
             shown = "a bias" if shown == "none" else f"{shown}, a bias"
         self._record("fused" if is_fused else "blockwise", shown, why)
-        self._has_shortcuts |= not self._planning
+        self._has_shortcuts |= self._plan is not None
         if scale is not None and not isinstance(scale, Real):
             query, scale = query * ops.cast(scale, dtype), 1
         scoring = Scoring(1 / math.sqrt(width) if scale is None else float(scale), cap)
@@ -107,23 +119,37 @@ class Attentions(shortcuts.Shortcuts):
             own = ops.cast(rest[count], dtype) if rest[count:] else None
             return query, key, value, own, formula._replace(tensors=rest[:count])
 
-        def on_device(*tensors: Tensor) -> Tensor:
+        def compute(in_blocks: Function, kernel: Function, *tensors: Tensor) -> Tensor:
             own = apart(tensors)
-            loop = functools.partial(blockwise.attend, *own, scoring, self._trace_again)
-            return fused.attend(*own, found, scoring.scale, loop) if is_fused else loop()
+            loop = functools.partial(in_blocks, *own, scoring, self._trace_again)
+            return fused.attend(*own, found, scoring.scale, loop, kernel) if is_fused else loop()
 
-        def on_all(*tensors: Tensor) -> Tensor:
-            if self._planning:
+        on_device = functools.partial(compute, blockwise.attend, kernels.current().fused)
+
+        def on_all(*tensors: Tensor, over: Names | None = None) -> Tensor:
+            if self._plan is None:
                 return stand_ins.attend(trace, *apart(tensors))
             places = [2, 2, 2, *[masks.HEADS] * len(tensors[3:])]
             with scopes.current().named(tags.ROWS_APART):
-                return kernels.current().per_device(on_device, places, *tensors)
+                return kernels.current().per_device(on_device, places, *tensors, over=over)
 
         tensors = [query, key, value, *formula.tensors]
         if bias is not None:  # the devices add up a shared one's gradients in the wider dtype
             wide = keras.backend.result_type(dtype, "float32")
             tensors.append(ops.cast(bias, wide) if bias.shape[0] < rows else bias)
-        return _with_the_other_devices(on_all, tensors)
+        if exchange is None:
+            return _with_the_other_devices(on_all, tensors)
+        tensors[1:3] = map(exchange.enough_heads, tensors[1:3])
+        if exchange.stripes.parts > 1:
+            kernel = functools.partial(fused_ring.attend, exchange, self._trace_again)
+            return compute(exchange.in_blocks, kernel, *tensors)
+        tensors = [*map(exchange.to_heads, tensors[:3]), *map(exchange.like_scores, tensors[3:])]
+        return exchange.to_tokens(on_all(*tensors, over=exchange.axes), queries)
+
+    def _is_split(self, query: Tensor) -> bool:
+        if self._plan is None or context.is_per_device():
+            return False
+        return Split.of(self._plan).takes(query.shape[1])
 
     def _record(self, kernel: str, mask: str, why: str) -> None:
         self.calls.append(Attention(shortcuts.caller(), kernel, mask, why))

@@ -8,6 +8,7 @@ The mask's tensors and the bias may have fewer rows than the query: see `for_row
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -16,9 +17,9 @@ from keras import ops
 
 from .. import backends
 from ..backends import attention as kernels
-from ..backends.aliases import Tensor
+from ..backends.aliases import Function, Tensor
 from ..shortcuts import last, repeat, wide
-from .masks import HEADS, KEYS, QUERIES, Mask, for_rows
+from .masks import HEADS, KEYS, QUERIES, Mask, Term, for_rows
 
 # A block has about a quarter of the sequence, within these bounds. A CPU wants it in its cache.
 SMALLEST_BLOCK, LARGEST_BLOCK, LARGEST_ON_CPUS = 128, 1024, 128
@@ -27,6 +28,18 @@ SMALLEST_BLOCK, LARGEST_BLOCK, LARGEST_ON_CPUS = 128, 1024, 128
 class Scoring(NamedTuple):
     scale: float
     soft_cap: float | None = None
+
+
+class Ring(NamedTuple):
+    """The keys come in `turns` equal parts, and `pass_on` gives the next in place of one.
+
+    The mask and the bias have all the parts end to end. Keys for which `exists` is false count
+    for less than masked ones: for nothing.
+    """
+
+    turns: int
+    pass_on: Callable[[Tensor], Tensor]
+    exists: Term | None
 
 
 class _Span(NamedTuple):
@@ -82,18 +95,33 @@ def attend(
     again: Callable[[], None],
 ) -> Tensor:
     """`again` is called, and must raise, if the gradient is differentiated in its turn."""
+    result, sees_any = of_seen_keys(query, key, value, bias, mask, scoring, again)
+    return spread_evenly(result, value, sees_any)
+
+
+def of_seen_keys(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bias: Tensor,
+    mask: Mask,
+    scoring: Scoring,
+    again: Callable[[], None],
+    ring: Ring | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The result, and which queries see any key. It is right for those alone."""
     operands = [query, key, value, *([] if bias is None else [bias])]
-    count, (rows, length) = len(operands), query.shape[:2]
-    ranks, sees_any = _survey(mask, bias, rows, _Blocks(length), _Blocks(key.shape[1]))
+    count, (rows, length), turns = len(operands), query.shape[:2], ring.turns if ring else 1
+    ranks, sees_any = _survey(mask, bias, rows, _Blocks(length), _Blocks(key.shape[1]), turns)
 
     # All tensors are arguments, since in a loop or a branch JAX can't close over them.
     @ops.custom_gradient
     def attention(*given: Tensor) -> Any:
         fixed = list(map(ops.stop_gradient, given))  # or a second tape would enter the loops
         query, key, value, bias = (*fixed[:count], None)[:4]
-        own = mask._replace(tensors=fixed[count + 1 :])
-        loop = _Loop(query, key, value, bias, fixed[count], own, scoring)
-        kept = loop.forward()
+        own = mask._replace(tensors=fixed[count + 2 :])
+        loop = _Loop(query, key, value, bias, fixed[count], own, scoring, ring)
+        kept = loop.forward(fixed[count + 1])
 
         def gradients(*args: Any, upstream: Tensor = None) -> Any:
             upstream = args[0] if upstream is None else upstream
@@ -103,8 +131,8 @@ def attend(
 
         return kept[0], gradients
 
-    result = attention(*operands, ranks, *mask.tensors)
-    return spread_evenly(result, value, ops.transpose(sees_any, (0, 2, 1, 3)))
+    result = attention(*operands, ranks, sees_any, *mask.tensors)
+    return result, ops.transpose(sees_any, (0, 2, 1, 3))
 
 
 def spread_evenly(result: Tensor, value: Tensor, sees_any: Tensor) -> Tensor:
@@ -118,9 +146,9 @@ def spread_evenly(result: Tensor, value: Tensor, sees_any: Tensor) -> Tensor:
 
 
 def _survey(
-    mask: Mask, bias: Tensor, rows: int, queries: _Blocks, keys: _Blocks
+    mask: Mask, bias: Tensor, rows: int, queries: _Blocks, keys: _Blocks, turns: int
 ) -> tuple[Tensor, Tensor]:
-    """For each block, how many up to it must be computed; and which queries see any key.
+    """For each turn and block, how many up to it must be computed; and which queries see any key.
 
     The rows and heads stay apart until the loop is over, so that it has no collective.
     """
@@ -143,18 +171,19 @@ def _survey(
             is_above = ops.cast(cut(bias), wide(bias)) > kernels.current().MASKED_SCORE / 2
             is_sunk = by_query & ~ops.any(allowed & is_above, KEYS, keepdims=True)
             by_key = by_key | ops.any(is_sunk, QUERIES)
-        by_key = ops.broadcast_to(by_key, (rows, heads, keys.length))
-        by_key = ops.pad(by_key, [(0, 0), (0, 0), (0, -keys.length % keys.size)])
-        by_block = ops.any(ops.reshape(by_key, (rows, heads, 1, keys.parts, keys.size)), -1)
+        by_key = ops.broadcast_to(by_key, (rows, heads, turns * keys.length))
+        by_key = ops.reshape(by_key, (rows, heads, turns, keys.length))
+        by_key = ops.pad(by_key, [*[(0, 0)] * 3, (0, -keys.length % keys.size)])
+        by_block = ops.any(ops.reshape(by_key, (rows, heads, turns, 1, keys.parts, keys.size)), -1)
         by_query = ops.broadcast_to(by_query, (rows, heads, span.size, 1))
-        needed = _update(needed, [0, 0, number, 0], by_block)
+        needed = _update(needed, [0, 0, 0, number, 0], by_block)
         return number + 1, needed, span.put(sees_any, QUERIES, by_query)
 
-    shapes = (queries.parts, keys.parts), (queries.length, 1)
+    shapes = (turns, queries.parts, keys.parts), (queries.length, 1)
     start = [ops.zeros((rows, heads, *shape), "bool") for shape in shapes]
     needed, sees_any = repeat(queries.parts, step, start)
-    needed = ops.reshape(ops.any(needed, (0, 1)), (-1,))
-    return ops.cumsum(ops.cast(needed, "int32")), sees_any
+    needed = ops.reshape(ops.any(needed, (0, 1)), (turns, -1))
+    return ops.cumsum(ops.cast(needed, "int32"), 1), sees_any
 
 
 class _Loop(NamedTuple):
@@ -167,29 +196,32 @@ class _Loop(NamedTuple):
     ranks: Tensor
     mask: Mask
     scoring: Scoring
+    ring: Ring | None
+    # Where this turn's keys start in the mask and the bias.
+    offset: Tensor = 0
 
-    def forward(self) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(self, sees_any: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The result, each query's highest score, and its softmax's denominator below that.
 
         In one log-sum-exp, a hugely negative score would round the denominator away.
         """
 
-        def step(number: Tensor, sums: Tensor, peaks: Tensor, totals: Tensor) -> tuple[Tensor, ...]:
-            here, there, scores, _, _ = self._scores(number)
+        def step(turn: _Loop, number: Tensor, sums: Tensor, peaks: Tensor, totals: Tensor) -> Any:
+            here, there, scores, _, _ = turn._scores(number)
             old = here.of(peaks, 3)
             peak = ops.maximum(old, ops.max(scores, -1, keepdims=True))
             powers, fade = ops.exp(scores - peak), ops.exp(old - peak)
             total = here.of(totals, 3) * fade + ops.sum(powers, -1, keepdims=True)
-            added = ops.einsum("bkgts,bskh->bkgth", powers, self._block(self.value, there))
+            added = ops.einsum("bkgts,bskh->bkgth", powers, self._block(turn.value, there))
             sums = here.put(sums, 3, here.of(sums, 3) * fade + added)
             return number + 1, sums, here.put(peaks, 3, peak), here.put(totals, 3, total)
 
         (rows, length, _, width), dtype = self.query.shape, wide(self.query)
         zeros = [ops.zeros((rows, *self._heads, length, size), dtype) for size in (width, 1)]
         lowest = ops.full(zeros[1].shape, np.finfo(dtype).min, dtype)
-        sums, peaks, totals = repeat(self.ranks[-1], step, [zeros[0], lowest, zeros[1]])
-        # A query that no block has reached gets nothing. One with only -inf gets NaN, as in Keras.
-        totals = ops.where((totals == 0) & ~self._reached(), 1, totals)
+        sums, peaks, totals = self._repeat(step, [zeros[0], lowest, zeros[1]])
+        # A query that sees no key may have got nothing. One with only -inf gets NaN, as in Keras.
+        totals = ops.where((totals == 0) & ~self._by_key_head(sees_any), 1, totals)
         result = ops.transpose(ops.cast(sums / totals, self.query.dtype), (0, 3, 1, 2, 4))
         return ops.reshape(result, self.query.shape), peaks, totals
 
@@ -199,17 +231,17 @@ class _Loop(NamedTuple):
         """The gradients by the query, the key, the value and any bias."""
         scale, cap = self.scoring
 
-        def step(number: Tensor, *sums: Tensor) -> tuple[Tensor, ...]:
+        def step(turn: _Loop, number: Tensor, *sums: Tensor) -> tuple[Tensor, ...]:
             by_q, by_k, by_v, *by_bias = sums
-            here, there, scores, allowed, products = self._scores(number)
+            here, there, scores, allowed, products = turn._scores(number)
             shares = ops.exp(scores - here.of(peaks, 3)) * (1 / here.of(totals, 3))
             given, mine = self._grouped(upstream, here), self._grouped(result, here)
             mean = ops.transpose(ops.sum(given * mine, -1, keepdims=True), (0, 2, 3, 1, 4))
-            slopes = ops.einsum("btkgh,bskh->bkgts", given, self._block(self.value, there))
+            slopes = ops.einsum("btkgh,bskh->bkgts", given, self._block(turn.value, there))
             slopes = ops.where(allowed, shares * (slopes - mean), 0)
-            by_bias = [_add_block(total, here, there, slopes) for total in by_bias]
+            by_bias = [_add_block(total, here, turn._met(there), slopes) for total in by_bias]
             slopes = slopes * (scale if cap is None else scale * (1 - ops.square(products / cap)))
-            key, query = self._block(self.key, there), self._grouped(self.query, here)
+            key, query = self._block(turn.key, there), self._grouped(self.query, here)
             by_block = ops.einsum("bkgts,bskh->btkgh", slopes, key)
             return (
                 number + 1,
@@ -224,9 +256,32 @@ class _Loop(NamedTuple):
         if self.bias is not None and 1 in shapes[3][QUERIES:]:
             # A vector's rows and heads stay apart, so that the loop has no collective.
             shapes[3] = self.query.shape[0], self.query.shape[2], *shapes[3][QUERIES:]
-        sums = repeat(self.ranks[-1], step, [ops.zeros(s, wide(self.query)) for s in shapes])
+        sums = self._repeat(step, [ops.zeros(s, wide(self.query)) for s in shapes], (1, 2))
         pairs = zip(sums, operands, strict=True)
         return [ops.cast(_summed_to(total, x.shape), x.dtype) for total, x in pairs]
+
+    def _repeat(
+        self, step: Function, start: Sequence[Tensor], travelling: Sequence[int] = ()
+    ) -> Sequence[Tensor]:
+        """For each block of each turn. The values at the places `travelling` go with the keys."""
+
+        def blocks(turn: _Loop, values: Sequence[Tensor]) -> Sequence[Tensor]:
+            return repeat(turn.ranks[-1], functools.partial(step, turn), values)
+
+        if (ring := self.ring) is None:
+            return blocks(self._replace(ranks=self.ranks[0]), start)
+
+        def turn(number: Tensor, key: Tensor, value: Tensor, *values: Tensor) -> Any:
+            ranks, offset = ops.take(self.ranks, number, 0), number * key.shape[1]
+            done = blocks(self._replace(key=key, value=value, ranks=ranks, offset=offset), values)
+            moved = (ring.pass_on(x) if n in travelling else x for n, x in enumerate(done))
+            return number + 1, ring.pass_on(key), ring.pass_on(value), *moved
+
+        return repeat(ring.turns, turn, [self.key, self.value, *start])[2:]
+
+    def _met(self, keys: _Span) -> _Span:
+        """Where these keys are in the mask and the bias."""
+        return keys._replace(start=keys.start + self.offset) if self.ring else keys
 
     def _scores(self, number: Tensor) -> tuple[_Span, _Span, Tensor, Tensor, Tensor]:
         """A block's queries and keys, its scores, which are not masked, and those without a bias.
@@ -242,28 +297,24 @@ class _Loop(NamedTuple):
             scores = products = ops.tanh(products / cap) * cap
 
         def cut(array: Tensor) -> Tensor:
-            return for_rows(there.of(here.of(array, QUERIES), KEYS), self.query.shape[0])
-
-        def grouped(block: Tensor) -> Tensor:
-            heads = self._heads if block.shape[HEADS] > 1 else (1, 1)
-            return ops.reshape(block, (block.shape[0], *heads, *block.shape[QUERIES:]))
+            block = self._met(there).of(here.of(array, QUERIES), KEYS)
+            return for_rows(block, self.query.shape[0])
 
         if self.bias is not None:
-            scores = scores + ops.cast(grouped(cut(self.bias)), scores.dtype)
-        allowed = grouped(self.mask.evaluate(self.mask.term, cut))
+            scores = scores + ops.cast(self._by_key_head(cut(self.bias)), scores.dtype)
+        allowed = self._by_key_head(self.mask.evaluate(self.mask.term, cut))
         is_own = ops.expand_dims(here.own, 1) & there.own
+        if self.ring and self.ring.exists:
+            is_own = is_own & self._by_key_head(self.mask.evaluate(self.ring.exists, cut))
         masked = ops.where(is_own, kernels.current().MASKED_SCORE, -np.inf)
         allowed = allowed & is_own
         scores = ops.where(allowed, scores, ops.cast(masked, scores.dtype))
         return here, there, scores, allowed, products
 
-    def _reached(self) -> Tensor:
-        """For each query, whether any of its blocks is computed."""
-        queries = _Blocks(self.query.shape[1])
-        ends = ops.reshape(self.ranks, (queries.parts, -1))[:, -1]
-        is_computed = ends > ops.pad(ends, [(1, 0)])[:-1]
-        each = ops.broadcast_to(is_computed[:, None], (queries.parts, queries.size))
-        return ops.reshape(each, (-1, 1))[: queries.length]
+    def _by_key_head(self, array: Tensor) -> Tensor:
+        """For one that has the scores' dimensions."""
+        heads = self._heads if array.shape[HEADS] > 1 else (1, 1)
+        return ops.reshape(array, (array.shape[0], *heads, *array.shape[QUERIES:]))
 
     @property
     def _heads(self) -> tuple[int, int]:

@@ -8,8 +8,7 @@ from collections.abc import Callable
 
 from keras import ops
 
-from ..backends import attention as kernels
-from ..backends.aliases import Tensor
+from ..backends.aliases import Function, Tensor
 from .blockwise import spread_evenly
 from .masks import HEADS, KEYS, Mask, for_rows
 from .parts import Parts
@@ -38,11 +37,15 @@ def attend(
     parts: Parts,
     scale: float,
     otherwise: Callable[[], Tensor],
+    stock: Function,
 ) -> Tensor:
-    """A length describes padding at the end alone, and only the data can tell where it lies."""
+    """A length describes padding at the end alone, and only the data can tell where it lies.
+
+    `stock` is `Kernels.fused`, or takes what that does.
+    """
     window = None if parts.before is None else (parts.before, 0)
     kernel = functools.partial(
-        kernels.current().fused, scale=scale, is_causal=parts.after == 0, local_window_size=window
+        stock, scale=scale, is_causal=parts.after == 0, local_window_size=window
     )
     rows, length = key.shape[:2]
     if bias is not None:

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple, Protocol
 import keras
 
 from ..sharding.layout import Shape
-from .aliases import Function, Tensor
+from .aliases import Function, Tensor, Tree
+from .grids import Names
 
 
 class Origin(NamedTuple):
@@ -70,18 +71,32 @@ class _Vectorized(threading.local):
 vectorized = _Vectorized()
 
 
+class Band(NamedTuple):
+    """A kernel's settings. A causal query sees up to `before` earlier keys, or all for None."""
+
+    scale: float
+    is_causal: bool
+    before: int | None
+
+
 class Kernels(Protocol):
     # What Keras puts in place of a score that is masked out.
     MASKED_SCORE: float
 
     def value(self, tensor: Tensor) -> Value: ...
 
-    def per_device(self, function: Function, heads: Sequence[int], *operands: Tensor) -> Tensor:
+    def runs_per_device(self, rows: int) -> bool:
+        """Whether `per_device` gives each device its own part of a query with so many rows."""
+
+    def per_device(
+        self, function: Function, heads: Sequence[int], *operands: Tensor, over: Names | None = None
+    ) -> Tree:
         """`function` of each device's own rows and heads, if it can be run so, or else of all.
 
         The operands have rank 4, with their rows first and their heads in the dimensions `heads`.
-        The first is the query, the second the key, and the result is laid out as the query is.
+        The first is the query, the second the key, and each result is laid out as the query is.
         One with fewer rows than the query has a row for each of as many equal runs of them.
+        The mesh axes `over` split the heads, or by default those that divide them.
         """
 
     def reaches_stacks(self) -> bool:
@@ -92,6 +107,18 @@ class Kernels(Protocol):
 
     def fused(self, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
         """The fused kernel, with the options of `jax.nn.dot_product_attention`."""
+
+    def fused_part(self, band: Band, query_ends: Tensor, key_ends: Tensor, *given: Tensor) -> Tree:
+        """For a query, a key and a value: the result, and the float32 log-sum-exp of the scores.
+
+        Both have the query's first three dimensions, and are undefined from a row's end on.
+        """
+
+    def fused_part_gradients(
+        self, band: Band, query_ends: Tensor, key_ends: Tensor, *given: Tensor
+    ) -> Tree:
+        """By a query, a key and a value. After these come a result, its log-sum-exp and its
+        gradient, which may be those of attention to more keys than these."""
 
 
 def current() -> Kernels:

@@ -58,16 +58,42 @@ class Batch:
     cut: Cut | None = None
     # The rows that the model is called on, which are fewer if the step itself works in parts.
     part_rows: int | None = None
+    # Those that split the sequences.
+    context_axes: tuple[str, ...] = ()
 
     @property
     def parts(self) -> int:
         """Into how many the rows are split."""
         return Layout((self.axes,), self.mesh).parts[0]
 
+    @property
+    def context_parts(self) -> int:
+        return Layout((self.context_axes,), self.mesh).parts[0]
+
+    @property
+    def is_even(self) -> bool:
+        """Whether the devices divide its rows and its sequences."""
+        spare = (length % self.context_parts for length in self.lengths)
+        return (self.rows or 0) % self.parts == 0 and not any(spare)
+
+    @property
+    def lengths(self) -> frozenset[int]:
+        """Those of its sequences: of vectors, or of ids or flags."""
+        return frozenset(
+            shape[1]
+            for shape, dtype in self.specs
+            if shape[:1] == (self.rows,)
+            and (len(shape) == 3 or (len(shape) == 2 and dtype.kind in "biu"))
+        )
+
     def layout(self, spec: Spec) -> Layout:
-        if spec.shape and spec.shape[0] == self.rows:
-            return Layout((self.axes, *[None] * (len(spec.shape) - 1)), self.mesh)
-        return Layout.replicated(self.mesh, len(spec.shape))
+        shape, parts = spec.shape, self.context_parts
+        if shape[:1] != (self.rows,):
+            return Layout.replicated(self.mesh, len(shape))
+        axes: list[Any] = [self.axes, *[None] * (len(shape) - 1)]
+        if len(shape) > 1 and 1 < parts <= shape[1] and shape[1] in self.lengths:
+            axes[1] = self.context_axes
+        return Layout(axes, self.mesh)
 
 
 class Trace(Protocol):

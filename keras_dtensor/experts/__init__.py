@@ -12,6 +12,7 @@ from ..backends.aliases import Tensor
 from ..backends.cuts import Cut
 from ..backends.protocols import Trace, tracing
 from ..parallel import experts as layouts
+from ..parallel.context import Split
 from ..sharding import Axes, Layout, Plan
 from ..sharding.compiled import Mixture
 from ..sharding.layout import names_in
@@ -95,7 +96,7 @@ class Routed(Mixtures):
 
     def __init__(self, plan: Plan, structure: Structure, rows: int | None) -> None:
         super().__init__(plan.engine)
-        self._plan, self._rows = plan, rows
+        self._plan, self._rows, self._split = plan, rows, Split.of(plan)
         self._axes = {
             id(entry.variable): placed.compute.axes
             for entry, placed in zip(structure.entries, plan.placements, strict=True)
@@ -107,8 +108,26 @@ class Routed(Mixtures):
     def route(
         self, trace: Trace, bank: Bank, tokens: Tensor, gates: Tensor, chosen: Tensor
     ) -> Tensor:
-        self._has_shortcuts, shape = True, tuple(tokens.shape)
-        spread, count = self._spread(trace, bank, shape[0]), shape[0] * shape[1]
+        self._has_shortcuts, (rows, length, _), split = True, tokens.shape, self._split
+        spread = self._spread(trace, bank, rows)
+        if not split.takes(length):
+            return self._in_groups(bank, tokens, gates, chosen, spread)
+        # Each part of the sequence has its own copy of the experts.
+        outer = math.gcd(rows, spread.copies)
+        spread = spread._replace(
+            groups=spread.groups * split.parts,
+            copies=spread.copies * split.parts,
+            copying=spread.copying + split.axes,
+        )
+        pairs = zip((tokens, gates, chosen), (0, 0, bank.size), strict=True)
+        tokens, gates, chosen = (split.as_rows(x, outer, idle) for x, idle in pairs)
+        result = self._in_groups(bank, tokens, gates, chosen, spread)
+        return split.as_sequences(result, outer, length)
+
+    def _in_groups(
+        self, bank: Bank, tokens: Tensor, gates: Tensor, chosen: Tensor, spread: rounds.Spread
+    ) -> Tensor:
+        shape, count = tuple(tokens.shape), tokens.shape[0] * tokens.shape[1]
         spare = -count % spread.groups
 
         def grouped(x: Tensor, idle: int) -> Tensor:
@@ -140,11 +159,12 @@ class Routed(Mixtures):
         )
 
     def _in_use(self, weight: keras.Variable) -> Axes:
-        """Of the axes that split the batch, only an expert axis splits a weight in the loop."""
+        """Of the axes that split the tokens, only an expert axis splits a weight in the loop."""
         plan, axes = self._plan, []
         given = self._axes.get(id(weight), (None,) * len(weight.shape))
         for dimension, (axis, size) in enumerate(zip(given, weight.shape, strict=True)):
-            gone = set(plan.batch_axes) - set(() if dimension else plan.axes_for(EXPERT))
+            gone = {*plan.batch_axes, *self._split.axes}
+            gone -= set(() if dimension else plan.axes_for(EXPERT))
             names = tuple(name for name in names_in(axis) if name not in gone)
             axes.append(() if size % self._size(names) else names)
         return Layout(axes, plan.mesh).axes

@@ -108,7 +108,7 @@ def layer_caller(stock: Function) -> Function:
     def __call__(self: keras.Layer, *args: Any, **kwargs: Any) -> Any:
         if (trace := tracing.current) is not None:
             with context.inside(self, (args, kwargs)), mixtures.routed(self, (args, kwargs)):
-                outputs = stock(self, *args, **kwargs)
+                outputs = stock(self, *context.layer_arguments(self, args), **kwargs)
                 return context.layer_called(trace, self, (args, kwargs), outputs)
         if isinstance(self, keras.Model) and _is_eager_call(self, (args, kwargs)):
             session = session_of(self) or api.inherited_session(self)

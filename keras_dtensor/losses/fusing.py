@@ -8,7 +8,9 @@ from .. import backends, context, patching
 from ..backends.aliases import Tensor
 from ..backends.cuts import Cut
 from ..backends.protocols import FREE, Trace, tracing
+from ..parallel.context import Split
 from ..sharding import Layout, Plan
+from ..sharding.layout import names_in
 from . import heads
 from .heads import Chunking, Head
 
@@ -54,7 +56,7 @@ class Heads(Noting):
     def __init__(self, plan: Plan, rows: int | None, training: bool, fuses: bool | None) -> None:
         super().__init__(fuses)
         self._over_rows = Layout((plan.batch_axes,), plan.mesh)
-        self._rows, self._training = rows, training
+        self._rows, self._training, self._split = rows, training, Split.of(plan)
         self._reduce_dtype = plan.options.reduce_dtype
         # How the engine will deal the rows to micro-batches, if it will.
         self.cut: Cut | None = None
@@ -62,27 +64,35 @@ class Heads(Noting):
     def total(
         self, trace: Trace, head: Head, labels: Tensor, weights: Tensor, chunks: int | None
     ) -> Tensor:
-        return heads.fused_sum(head, labels, weights, self._chunking(trace, head, chunks))
+        shape, (parts,) = tuple(head.hidden.shape), self._over_rows.parts
+        is_even = shape[0] == self._rows and shape[0] % parts == 0
+        axes, parts = (names_in(self._over_rows.axes[0]), parts) if is_even else ((), 1)
+        if len(shape) > 2 and self._split.takes(shape[1]):
+            labels, weights = (keras.ops.reshape(x, shape[:-1]) for x in (labels, weights))
+            given = zip((head.hidden, labels, weights), (0, -1, 0), strict=True)
+            hidden, labels, weights = (self._split.as_rows(x, parts, fill) for x, fill in given)
+            head = head._replace(hidden=hidden)
+            axes, parts = axes + self._split.axes, parts * self._split.parts
+        how = self._chunking(chunks, is_even)
+        if parts > 1:
+            how = how._replace(
+                groups=parts * how.groups,
+                constrain=lambda x: trace.constrain(x, (axes, FREE, FREE)),
+                reduce_dtype=self._reduce_dtype,
+            )
+        return heads.fused_sum(head, labels, weights, how)
 
-    def _chunking(self, trace: Trace, head: Head, chunks: int | None) -> Chunking:
-        rows, (axis,), (parts,) = head.hidden.shape[0], self._over_rows.axes, self._over_rows.parts
+    def _chunking(self, chunks: int | None, is_even: bool) -> Chunking:
+        """For one device's tokens."""
         how = Chunking(chunks=chunks, with_gradients=self._training)
         if backends.current().device_kind() != "cpu":
             loops = keras.backend.backend() == "jax"  # DTensor would replicate a loop's arrays
-            how = how._replace(align=self._over_rows.mesh.size == parts, in_a_loop=loops)
-        is_even = rows == self._rows and rows % parts == 0
+            has_all = self._over_rows.mesh.size == self._over_rows.parts[0] * self._split.parts
+            how = how._replace(align=has_all, in_a_loop=loops)
         # No chunk may span micro-batches, so each has groups of its own, or else is one chunk.
         if self.cut and is_even and self.cut.step == 1:
-            how = how._replace(groups=self.cut.pieces)
-        elif self.cut:
-            how = how._replace(chunks=1)
-        if parts == 1 or not is_even:
-            return how
-        return how._replace(
-            groups=parts * how.groups,
-            constrain=lambda x: trace.constrain(x, (axis, FREE, FREE)),
-            reduce_dtype=self._reduce_dtype,
-        )
+            return how._replace(groups=self.cut.pieces)
+        return how._replace(chunks=1) if self.cut else how
 
 
 def take_head(logits: Tensor) -> Head | None:

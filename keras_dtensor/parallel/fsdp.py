@@ -10,10 +10,11 @@ from ..backends.passes.remat import GATHER_KERNEL
 from ..backends.protocols import Trace
 from ..context import Interceptor, Output
 from ..sharding import Axes, Layout, Plan
-from ..sharding.layout import names_in
+from ..sharding.layout import Axis, names_in
 from ..sharding.records import SPLIT_STATE, Placement
 from ..variables.scopes import bare_name
 from ..variables.structure import Entry, Structure
+from .context import Split
 
 _PRODUCTS = (
     keras.layers.Dense,
@@ -77,7 +78,7 @@ class Lookups(Interceptor):
     def __init__(
         self, plan: Plan, structure: Structure, rows: int | None, gathers_again: bool
     ) -> None:
-        self._gathers_again = gathers_again
+        self._gathers_again, self._split = gathers_again, Split.of(plan)
         self._rows, self._by_rows = rows, Layout((plan.batch_axes,), plan.mesh).axes[0]
         self._tables = {
             id(entry.layers[-1]): (entry.variable, placed.compute.axes)
@@ -106,7 +107,18 @@ class Lookups(Interceptor):
             inner, across = (None,) * (len(shape) - 2), found[1][1]
             others = tuple(name for name in names_in(self._by_rows) if name not in names_in(across))
             looked_up = trace.constrain(output.tensor, (others or None, *inner, across))
-            output.tensor = trace.constrain(looked_up, (self._by_rows, *inner, None))
+            if inner and self._split.takes(shape[1]):
+                output.tensor = self._by_tokens(trace, looked_up, across)
+            else:
+                output.tensor = trace.constrain(looked_up, (self._by_rows, *inner, None))
+
+    def _by_tokens(self, trace: Trace, looked_up: Tensor, across: Axis) -> Tensor:
+        """One all-to-all at a time, which the partitioner would not find by itself."""
+        rest, split = (None,) * (len(looked_up.shape) - 3), self._split.axes
+        left = tuple(name for name in names_in(across) if name not in split)
+        others = tuple(name for name in names_in(self._by_rows) if name not in left)
+        looked_up = trace.constrain(looked_up, (others or None, split, *rest, left or None))
+        return trace.constrain(looked_up, (self._by_rows, split, *rest, None))
 
     def _looked_up(
         self, layer: keras.Layer | None, given: context.Arguments

@@ -21,7 +21,7 @@ AXES = dict(
 
 
 class HybridParallel(ModelParallel):
-    """Data, fully sharded, tensor and expert parallelism together, with no layouts to write.
+    """Data, fully sharded, tensor, context and expert parallelism, with no layouts to write.
 
     The first step's trace tells which heads, hidden units and vocabulary to split. Until then,
     `scope()` shards fully. One size may be -1, for the rest of the devices.
@@ -32,7 +32,8 @@ class HybridParallel(ModelParallel):
             Each layer's weights are gathered for its products.
         tensor: Into how many parts each layer's work and weights are split, along the axis
             "model". Keep it within one host.
-        context: Must be 1.
+        context: Into how many parts the sequence is split, along the axis "context". Attention
+            gets the other parts' keys. It splits the state as `fsdp` does.
         expert: Into how many parts the batch and each mixture's experts are split, along the axis
             "expert". Tokens travel to their experts. It splits other state as `fsdp` does.
         pipeline: Must be 1.
@@ -132,7 +133,9 @@ def _checked(given: dict[str, Any]) -> dict[str, int]:
                 f"{role} is a positive whole number, or -1 for the rest; got {size!r}."
             )
         if role in records.UNSUPPORTED and size != 1:
-            raise ValueError(f"{role}={size} is not supported. Use data, fsdp, tensor and expert.")
+            raise ValueError(
+                f"{role}={size} is not supported. Use data, fsdp, tensor, context and expert."
+            )
     others = [role for role, size in given.items() if size == -1 and role != records.DATA]
     if len(others) > 1:
         raise ValueError(f"only one size may be -1; got it for {' and '.join(others)}.")
@@ -148,12 +151,10 @@ def _resolved(given: dict[str, int], count: int) -> dict[str, int]:
 def _misfit(given: dict[str, int], devices: int | None, there: int) -> str:
     count = min(devices or there, there)
     sizes = _resolved(given, devices or there)
-    size, tensor = math.prod(sizes.values()), math.gcd(sizes[records.TENSOR], count)
-    kept = {
-        records.EXPERT: math.gcd(sizes[records.EXPERT], count // tensor),
-        records.TENSOR: tensor,
-    }
-    rest = count // math.prod(kept.values())
+    size, rest, kept = math.prod(sizes.values()), count, dict[str, int]()
+    for role in (records.TENSOR, records.CONTEXT, records.EXPERT):
+        kept = {role: math.gcd(sizes[role], rest), **kept}
+        rest //= kept[role]
     fitting = dict.fromkeys(
         _show({records.DATA: rest // n, records.FSDP: n, **kept})
         for n in (math.gcd(sizes[records.FSDP], rest), rest)

@@ -11,6 +11,7 @@ from ..sharding import Layout, Plan
 from ..sharding.layout import names_in
 from ..sharding.records import TENSOR
 from ..variables.structure import Structure
+from .context import Split
 from .fsdp import gathered
 
 _OTHER_NORMS = (keras.layers.BatchNormalization, keras.layers.GroupNormalization)
@@ -18,8 +19,10 @@ _OTHER_NORMS = (keras.layers.BatchNormalization, keras.layers.GroupNormalization
 
 class Sequences(Interceptor):
     def __init__(self, plan: Plan, structure: Structure, rows: int | None, gathers_again: bool):
-        axes = plan.axes_for(TENSOR)
-        self._split = Layout((plan.batch_axes, axes, None), plan.mesh)
+        axes, context = plan.axes_for(TENSOR), Split.of(plan)
+        self._split = Layout((plan.batch_axes, context.axes + axes, None), plan.mesh)
+        # What still splits the sequence inside the blocks.
+        self._inside, self._parts_inside = context.axes or None, context.parts
         self._rows, self._mark = rows, GATHER_SEQUENCE if gathers_again else None
         # The layers whose output is a sum over those axes, and so ends a block.
         self._ends = {
@@ -38,14 +41,15 @@ class Sequences(Interceptor):
             self._split.axes,
             self._split.parts,
         )
-        if output.is_laid_out or parts[1] == 1:
+        if output.is_laid_out or parts[1] == self._parts_inside:
             return
         shape = tuple(tensor.shape)
         if len(shape) != 3 or shape[0] != self._rows or shape[1] is None or shape[1] % parts[1]:
             return
+        inside = split[0], self._inside
         if "Norm" in type(layer).__name__ and not isinstance(layer, _OTHER_NORMS):
-            output.tensor = gathered(trace, tensor, split, (split[0], None, FREE), self._mark)
+            output.tensor = gathered(trace, tensor, split, (*inside, FREE), self._mark)
         # A tied table's logits are split by class.
         elif id(layer) in self._ends and shape[2] != getattr(layer, "input_dim", None):
-            output.tensor = trace.constrain(trace.constrain(tensor, (split[0], None, None)), split)
+            output.tensor = trace.constrain(trace.constrain(tensor, (*inside, None)), split)
         output.is_laid_out = output.tensor is not tensor

@@ -58,8 +58,9 @@ class Costs:
         grid = self._grid = options.grid
         self._batch, self._model = grid.batch, grid.model
         self._b, self._m = grid.parts(grid.batch), grid.parts(grid.model)
-        self._row_parts = _row_parts(options.problem, self._b)
-        own_rows = round((options.problem.rows or 1) / self._row_parts)
+        by_rows = _row_parts(options.problem, grid.parts(grid.batch_axes))
+        self._row_parts = by_rows * grid.parts(grid.context)
+        own_rows = round((options.problem.rows or 1) / by_rows)
         self._parts = min(options.problem.parts, own_rows)
 
         # Whether gradients stay whole until an all-reduce at their deadline, which copies them.

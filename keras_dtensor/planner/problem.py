@@ -61,16 +61,18 @@ class Problem:
 class Grid:
     """A mesh as the planner sees it: axes that split the batch, and the others as one.
 
-    Those that are `idle` split stored weights, and no work.
+    Those that are `idle` split stored weights, and no work. Those of the `context` split each
+    row's tokens, and count among the batch's.
     """
 
     mesh: Mesh
     batch_axes: tuple[str, ...]
     idle: tuple[str, ...] = ()
+    context: tuple[str, ...] = ()
 
     @property
     def batch(self) -> tuple[str, ...]:
-        return tuple(name for name in self.batch_axes if self.mesh.shape[name] > 1)
+        return tuple(name for name in self.batch_axes + self.context if self.mesh.shape[name] > 1)
 
     @property
     def storing(self) -> tuple[str, ...]:

@@ -187,7 +187,7 @@ def _repeated(costs: Costs, taken: dict[Unit, Option]) -> tuple[str, ...]:
             share += node.flops / devices
             excess[node.layer] += costs.flops(node, option) - node.flops / devices
     notes = []
-    if rows and rows < (parts := costs.options.grid.parts(costs.options.grid.batch)):
+    if rows and rows < (parts := costs.options.grid.parts(costs.options.grid.batch_axes)):
         notes.append(f"the batch of {rows} row{'s' * (rows > 1)}, too few for {parts} devices")
     if share and (total := sum(excess.values())) > REPORTED_WORK * share:
         layers = sorted((x for x in excess if excess[x] > 1e-6 * total), key=lambda x: -excess[x])

@@ -40,6 +40,16 @@ class Attention(NamedTuple):
         return f"{self.kernel}, mask: {self.mask}" + (f" ({self.why})" if self.why else "")
 
 
+class SplitAttention(NamedTuple):
+    """By which `method` one layer's queries meet the keys, where `context` splits the sequence."""
+
+    layer: str
+    method: str
+
+    def __str__(self) -> str:
+        return self.method
+
+
 class Mixture(NamedTuple):
     """How one layer's experts are computed.
 
@@ -57,7 +67,7 @@ class Mixture(NamedTuple):
         return f"routed, each taking {self.capacity} of a device's tokens in a round"
 
 
-_Call = TypeVar("_Call", Attention, Mixture)
+_Call = TypeVar("_Call", Attention, SplitAttention, Mixture)
 
 
 def _folded(calls: Sequence[_Call]) -> list[_Call]:
@@ -80,6 +90,7 @@ class CompiledStep:
     attention: tuple[Attention, ...]
     text: str = field(repr=False)
     experts: tuple[Mixture, ...] = ()
+    context: tuple[SplitAttention, ...] = ()
 
     @property
     def traffic_bytes(self) -> int:
@@ -99,6 +110,9 @@ class CompiledStep:
     def folded_attention(self) -> list[Attention]:
         return _folded(self.attention)
 
+    def folded_context(self) -> list[SplitAttention]:
+        return _folded(self.context)
+
     def folded_experts(self) -> list[Mixture]:
         return _folded(self.experts)
 
@@ -116,4 +130,5 @@ class CompiledStep:
         for one in self.folded_collectives()[:COLLECTIVES_SHOWN]:
             yield f"  {one.op} for {one.layer}: {show_bytes(one.bytes)}"
         yield from (f"  attention in {one.layer}: {one}" for one in self.folded_attention())
+        yield from (f"  context in {one.layer}: {one}" for one in self.folded_context())
         yield from (f"  experts in {one.layer}: {one}" for one in self.folded_experts())

@@ -24,9 +24,9 @@ ROLES = PIPELINE, DATA, FSDP, EXPERT, CONTEXT, TENSOR = (
 )
 SPLIT_ROWS = DATA, FSDP, EXPERT
 # These split a weight while it is stored, and not while it is used, unless it is of experts.
-SPLIT_STATE = FSDP, EXPERT
+SPLIT_STATE = FSDP, EXPERT, CONTEXT
 # An axis with one of these roles has the size 1.
-UNSUPPORTED = PIPELINE, CONTEXT
+UNSUPPORTED = (PIPELINE,)
 MAX_MICRO_BATCHES = 2**16
 
 

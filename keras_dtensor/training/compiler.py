@@ -23,9 +23,10 @@ from ..experts import Routed
 from ..losses import SparseCategoricalCrossentropy
 from ..losses.fusing import Heads
 from ..parallel import constraints, fsdp, sequence
+from ..parallel.context import Contexts, Split
 from ..parallel.placing import Placements
 from ..sharding import LayoutError, Mesh, Plan
-from ..sharding.compiled import Attention, CompiledCollective, CompiledStep, Mixture
+from ..sharding.compiled import Attention, CompiledCollective, CompiledStep, Mixture, SplitAttention
 from ..sharding.layout import names_in
 from ..sharding.records import SPLIT_STATE
 from ..variables.captures import Captures
@@ -62,6 +63,7 @@ class Compiled:
     layers: Sequence[str]
     attention: Sequence[Attention]
     experts: Sequence[Mixture]
+    context: Sequence[SplitAttention]
     # Of a step that stands for eager code: the layers' attributes, as its trace left them.
     attributes: Hashable = None
 
@@ -86,6 +88,7 @@ class Compiled:
             tuple(dict.fromkeys(self.attention)),
             listing.text,
             tuple(dict.fromkeys(self.experts)),
+            tuple(dict.fromkeys(self.context)),
         )
 
 
@@ -94,7 +97,7 @@ Given = tuple[Task, trees.Skeleton, Sequence[Input]]
 
 
 def interceptors(
-    plan: Plan, structure: Structure, rows: int | None, training: bool
+    plan: Plan, structure: Structure, rows: int | None, training: bool, contexts: Contexts
 ) -> Iterable[Interceptor]:
     """Those that a plan asks for. Of those that can lay an output out, the first does."""
     gathers_again = training and all(p.layout.mesh == plan.mesh for p in plan.placements)
@@ -104,6 +107,8 @@ def interceptors(
     yield constraints.PlannedOutputs(plan, training)
     if plan.options.sequence_parallel:
         yield sequence.Sequences(plan, structure, rows, gathers_again)
+    if Split.of(plan).axes:
+        yield contexts
     yield constraints.Rows(plan, rows)
     if training:
         yield constraints.Remat(plan)
@@ -122,8 +127,9 @@ def compile_step(plan: Plan, structure: Structure, given: Given, *, dry: bool = 
     placements = Placements(any(cell.layout.mesh != plan.mesh for cell in cells))
     parts = MicroBatches(plan, structure, batch, task.name)
     heads = Heads(plan, parts.rows, training, _has_fused_loss(model, task) or None)
-    planned = interceptors(plan, structure, parts.rows, training)
-    attentions, mixtures = Attentions(plan.engine), Routed(plan, structure, parts.rows)
+    contexts = Contexts(plan, batch, parts.rows)
+    planned = interceptors(plan, structure, parts.rows, training, contexts)
+    attentions, mixtures = Attentions(plan.engine, plan), Routed(plan, structure, parts.rows)
     chain = [captures, placements, *parts.interceptors, *planned, heads, attentions, mixtures]
     chain += [OptimizerBuilds(), *task.interceptors]
     outputs: list[trees.Skeleton] = []
@@ -148,10 +154,11 @@ def compile_step(plan: Plan, structure: Structure, given: Given, *, dry: bool = 
                 program = backends.current().compile(
                     function, parts.told(batch), cells, plan.engine
                 )
-            program.replicated |= parts.notes | mixtures.notes
+            program.replicated |= parts.notes | mixtures.notes | contexts.notes
             batch = dataclasses.replace(batch, sample=())
-            about = backends.current().device_name(), paths(), attentions.calls, mixtures.calls
-            return Compiled(task.name, program, batch, outputs[-1], captures, *about)
+            about = captures, backends.current().device_name(), paths()
+            about_layers = attentions.calls, mixtures.calls, attentions.splits
+            return Compiled(task.name, program, batch, outputs[-1], *(about + about_layers))
         except Bypassed:
             heads.fuses = False
         except RowsMeet as meeting:
@@ -178,6 +185,7 @@ def _batch(plan: Plan, arrays: Sequence[Input]) -> Batch:
     split_over = {name for axis in axes for name in names_in(axis)}
     return dataclasses.replace(
         batch_of(arrays, plan.mesh, plan.batch_axes),
+        context_axes=Split.of(plan).axes,
         narrow_sums=plan.options.reduce_dtype is not None,
         gradients=frozenset(p.shape for p in plan.placements if p.gradient),
         tables=tuple(

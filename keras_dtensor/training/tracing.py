@@ -57,7 +57,7 @@ def trace_step(
     trained: list[keras.Variable] = []
 
     def function(inputs: Sequence[Tensor]) -> list[Tensor]:
-        chain = [held, Captures(), marker, heads, Attentions(engine, True), Mixtures(engine)]
+        chain = [held, Captures(), marker, heads, Attentions(engine), Mixtures(engine)]
         with context.step(structure.layers, chain):
             result = task.function(skeleton.fill(inputs))
             outputs = trees.split(result, keras.ops.convert_to_tensor)[1]

@@ -20,8 +20,9 @@ from jax.experimental import rnn
 
 from ...patching import Patch
 from ...sharding import Mesh
-from ..aliases import Function, Tensor
-from ..attention import Value, vectorized
+from ..aliases import Function, Tensor, Tree
+from ..attention import Band, Value, vectorized
+from ..grids import Names
 from ..protocols import Batch, tracing
 from ..xla import _compat, manual, targets
 from . import origins, stacked_values
@@ -70,12 +71,30 @@ def fused(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
     return jax.nn.dot_product_attention(query, key, value, implementation="cudnn", **options)
 
 
-def per_device(function: Function, heads: Sequence[int], *operands: Tensor) -> Tensor:
+def fused_part(band: Band, query_ends: Tensor, key_ends: Tensor, *given: Tensor) -> Tree:
+    result, log_sums = _compat.cudnn_attention(*band, (query_ends, key_ends), *given)
+    return result, log_sums.swapaxes(1, 2)[..., None]
+
+
+def fused_part_gradients(band: Band, query_ends: Tensor, key_ends: Tensor, *given: Tensor) -> Tree:
+    *operands, result, log_sums, upstream = given
+    kept = log_sums[..., 0].swapaxes(1, 2), result
+    return _compat.cudnn_gradients(*band, (query_ends, key_ends), operands, kept, upstream)
+
+
+def runs_per_device(rows: int) -> bool:
+    return _split_batch(rows) is not None
+
+
+def per_device(
+    function: Function, heads: Sequence[int], *operands: Tensor, over: Names | None = None
+) -> Tree:
     query, key, *_ = operands
     if (batch := _split_batch(len(query))) is None:
         return function(*operands)
     mesh, rows = batch.mesh, batch.axes or None
-    others = _dividing(key.shape[2], (n for n in mesh.axis_names if n not in batch.axes), mesh)
+    free = [name for name in mesh.axis_names if name not in (*batch.axes, *batch.context_axes)]
+    others = over or _dividing(key.shape[2], (*free, *batch.context_axes), mesh)
 
     def divisible(x: Tensor) -> Tensor:
         if len(x) == 1 or len(x) % batch.parts == 0:
@@ -87,7 +106,8 @@ def per_device(function: Function, heads: Sequence[int], *operands: Tensor) -> T
         tuple({0: rows, at: others}.get(d) if size > 1 else None for d, size in enumerate(x.shape))
         for x, at in zip(operands, heads, strict=True)
     ]
-    return manual.shard_map(function, mesh, splits, splits[0])(*operands)[: len(query)]
+    results = manual.shard_map(function, mesh, splits, splits[0])(*operands)
+    return jax.tree.map(lambda x: x[: len(query)], results)
 
 
 def _filled(array: Tensor, batch: Batch) -> Tensor:

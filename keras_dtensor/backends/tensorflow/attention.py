@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from ..aliases import Function, Tensor
+from ..aliases import Function, Tensor, Tree
 from ..attention import Origin, vectorized
+from ..grids import Names
 from . import graphs
 from .scopes import COLLECTIVE
 
@@ -86,7 +87,13 @@ def value(tensor: Tensor) -> GraphValue:
     return GraphValue(tf.convert_to_tensor(tensor))
 
 
-def per_device(function: Function, heads: Sequence[int], *operands: Tensor) -> Tensor:
+def runs_per_device(rows: int) -> bool:
+    return False
+
+
+def per_device(
+    function: Function, heads: Sequence[int], *operands: Tensor, over: Names | None = None
+) -> Tree:
     """XLA splits the loops by rows and heads by itself."""
     return function(*operands)
 
@@ -122,5 +129,8 @@ def on_stacks(function: Function, *tensors: Tensor) -> Tensor:
         return entry(*map(tf.identity, tensors))
 
 
-def fused(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
+def fused(*args: Any, **options: Any) -> Tensor:
     raise NotImplementedError("Keras has no fused attention on TensorFlow.")
+
+
+fused_part = fused_part_gradients = fused

@@ -28,6 +28,52 @@ HAS_CAPABILITY = fused_attention_stablehlo, "check_compute_capability"
 IS_CAPABILITY = fused_attention_stablehlo, "is_cuda_compute_capability_equal"
 
 
+def cudnn_attention(
+    scale: float, is_causal: bool, before: int | None, ends: Sequence[Any], *operands: Any
+) -> Any:
+    """The result, and the log-sum-exp as (rows, heads, queries). `jax.nn` would round that."""
+    return fused_attention_stablehlo.dot_product_attention(
+        *operands,
+        q_seqlen=ends[0],
+        kv_seqlen=ends[1],
+        return_residual=True,
+        **_cudnn_options(scale, is_causal, before),
+    )
+
+
+def cudnn_gradients(
+    scale: float,
+    is_causal: bool,
+    before: int | None,
+    ends: Sequence[Any],
+    operands: Sequence[Any],
+    kept: Sequence[Any],
+    upstream: Any,
+) -> Any:
+    """The backward kernel alone. `kept` is a log-sum-exp and a result, which needn't be its own."""
+    unused = jax.numpy.zeros(0, upstream.dtype)
+    return fused_attention_stablehlo._dot_product_attention_bwd_rule(
+        seed=0,
+        dropout_rate=0.0,
+        variadic_args=(False, False),
+        layout=fused_attention_stablehlo.AttentionLayout.BTNH.value,
+        is_training=True,
+        return_residual=False,
+        res=(*operands, unused, *ends, *[unused] * 4, *kept),
+        grad_output=upstream,
+        **_cudnn_options(scale, is_causal, before),
+    )[:3]
+
+
+def _cudnn_options(scale: float, is_causal: bool, before: int | None) -> dict[str, Any]:
+    kinds = fused_attention_stablehlo.MaskType
+    return {
+        "scale": scale,
+        "mask_type": kinds.PADDING_CAUSAL if is_causal else kinds.PADDING,
+        "sliding_window_length": None if before is None else before + 1,
+    }
+
+
 def has_started() -> bool:
     return xla_bridge.backends_are_initialized()
 

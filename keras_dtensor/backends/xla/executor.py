@@ -93,8 +93,8 @@ class XlaProgram(Executable):
             for key, spec, to in ports.inputs
         ]
         if ports.outputs is None:
-            # The compiler might split a short batch's outputs in a way that JAX has no name for.
-            is_even = (executor.batch.rows or 0) % executor.batch.parts == 0
+            # The compiler might split uneven outputs in a way that JAX has no name for.
+            is_even = executor.batch.is_even
             results: Tree = (
                 None if is_even and not arrays.spans_hosts() else sharding(ports.mesh, ())
             )

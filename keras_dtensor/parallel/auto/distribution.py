@@ -19,6 +19,7 @@ from ...variables import annotating
 from ...variables.structure import Structure
 from ...variables.variable import OWN_AXES
 from .. import planning
+from ..context import Split
 from ..distributions import Choice, Distribution, FullySharded, ModelParallel, Planned, Weight
 
 if TYPE_CHECKING:
@@ -170,6 +171,8 @@ def own_plans(auto: AutoParallel, structure: Structure, engine: str) -> list[Pla
 
 def estimated(plan: Plan, problem: Problem, profile: DeviceProfile) -> Plan:
     """A plan that the planner did not make, with what it is expected to cost."""
+    if problem.rows == 1 and Split.of(plan).axes:  # it knows the tokens only by their rows
+        return dataclasses.replace(plan, estimate=None, compiled=None)
     fixed = _constrained(problem, plan, plan.placements)
     # Only with sequence parallelism does the step lay out outputs that the plan does not list.
     fixed = dataclasses.replace(fixed, whole=True, constrains=plan.options.sequence_parallel)
@@ -185,11 +188,12 @@ def estimated(plan: Plan, problem: Problem, profile: DeviceProfile) -> Plan:
 
 def _grids_of(plan: Plan) -> list[Grid]:
     """Of axes that split different dimensions of the weights, an op is taken to use one set."""
-    others = Grid(plan.mesh, plan.batch_axes).model
+    grid = Grid(plan.mesh, plan.batch_axes, context=Split.of(plan).axes)
+    others = grid.model
     used = [p.layout.axes for p in plan.placements] + [axes for _, axes in plan.outputs]
     sets = dict.fromkeys(frozenset(names_in(axis)) & set(others) for axes in used for axis in axes)
     idle = [tuple(name for name in others if name not in own) for own in sets if own]
-    return [Grid(plan.mesh, plan.batch_axes, own) for own in idle or [()]]
+    return [dataclasses.replace(grid, idle=own) for own in idle or [()]]
 
 
 def blocks_of(problem: Problem) -> tuple[str, ...]:
