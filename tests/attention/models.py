@@ -94,18 +94,18 @@ BIASES = {
 
 
 class Attend(keras.Layer):
-    def __init__(self, mask, width=4, bias=None, around=None, **options):
+    def __init__(self, mask, width=4, bias=None, around=None, heads=(4, 2), **options):
         super().__init__(name="attend", dtype=options.pop("dtype", None))
         self.mask, self.bias, self.around, self.options = mask, bias, around, options
         if bias:
-            self.table = self.add_weight((5, 4), keras.initializers.RandomNormal(0, 0.4, 1))
+            self.table = self.add_weight((5, heads[0]), keras.initializers.RandomNormal(0, 0.4, 1))
 
         def dense(name, equation, shape):
             start = keras.initializers.RandomNormal(0, 0.4, len(name))
             given = {"kernel_initializer": start, "name": name, "dtype": self.dtype_policy}
             return keras.layers.EinsumDense(equation, (None, *shape), **given)
 
-        names = {"query": 4, "key": 2, "values": 2}
+        names = {"query": heads[0], "key": heads[1], "values": heads[1]}
         self.inward = [dense(name, "btw,wnh->btnh", (n, width)) for name, n in names.items()]
         self.out = dense("out", "btnh,nhw->btw", (WIDTH,))
 

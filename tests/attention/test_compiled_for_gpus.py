@@ -36,6 +36,21 @@ def test_the_kernel_gets_a_shared_bias_and_the_parts_of_the_mask(around):
     assert {c.op for c in step.collectives} == {"all-reduce"}
 
 
+def test_the_kernels_go_round_a_ring_and_no_key_is_gathered():
+    with kd.weightless():
+        model = attending("mistral", 2048, by_name, heads=(2, 1), width=64, dtype="mixed_bfloat16")
+    x = keras.KerasTensor((1, 2048, 8))
+    batch = {"x": x, "ids": keras.KerasTensor((1, 2048), "int32")}, x
+    step = kd.plan(
+        model, kd.HybridParallel(context=8, devices=8), batch, compile_for="h100"
+    ).compiled
+    assert step.context[0].method == "all-to-all among 2 and a ring of 4"
+    (call,) = re.findall(r".*custom_call_target=.*fmhaSoftmaxBackward.*", step.text)
+    assert "PADDING_CAUSAL" in call and "bf16[1,512,1,64]" in call and "f32[1,1,512]" in call
+    own = {(c.op, c.dtype) for c in step.collectives if c.layer.endswith("attend")}
+    assert ("collective-permute", "bfloat16") in own and ("all-gather", "bfloat16") not in own
+
+
 def test_a_view_can_take_its_own_gradient_of_the_kernel():
     def around(attend, *given):
         return mirrored(functools.partial(slope, attend), *given)

@@ -123,3 +123,26 @@ def test_throughput_reads_the_cards_memory():
     peak = jax.devices()[0].memory_stats()["peak_bytes_in_use"]
     assert 0 < logs["device_memory_bytes"][0] <= peak
     assert 0 < logs["mfu"][0] < 1
+
+
+def test_cudnns_kernels_take_the_keys_in_parts_as_a_ring_gives_them():
+    import jax
+
+    from keras_dtensor.backends import attention
+
+    kernels, band, ops = attention.current(), attention.Band(0.125, False, None), keras.ops
+    query, key, value, upstream = ops.cast(normal(4, 2, 256, 2, 64), "bfloat16")
+    ends = np.array([256, 256], "int32"), np.array([128, 128], "int32")
+    halves = list(zip(ops.split(key, 2, 1), ops.split(value, 2, 1), strict=True))
+    (a, of_a), (b, of_b) = (kernels.fused_part(band, *ends, query, *half) for half in halves)
+    log_sums = ops.logaddexp(of_a, of_b)
+    result = ops.cast(a * ops.exp(of_a - log_sums) + b * ops.exp(of_b - log_sums), "bfloat16")
+    first, second = (
+        kernels.fused_part_gradients(band, *ends, query, *half, result, log_sums, upstream)
+        for half in halves
+    )
+    slopes = first[0] + second[0], *(ops.concatenate([first[n], second[n]], 1) for n in (1, 2))
+    *wide, given = (ops.cast(x, "float32") for x in (query, key, value, upstream))
+    expected, pull = jax.vjp(jax.nn.dot_product_attention, *wide)
+    for ours, theirs in zip((result, *slopes), (expected, *pull(given)), strict=True):
+        np.testing.assert_allclose(ops.cast(ours, "float32"), theirs, atol=0.02)

@@ -60,6 +60,12 @@ def test_the_mixture_learns_with_an_even_load(tmp_path):
     assert 1 <= float(re.search(r"has (\S+) times", printed)[1]) < 2
 
 
+def test_a_llama_learns_from_a_token_on_another_device(tmp_path):
+    printed = run(sys.executable, ROOT / "examples" / "long_context.py", cwd=tmp_path)
+    assert re.search(r'query/kernel .* \("context", None, None\)', printed)
+    assert float(re.search(r"Accuracy: \S+ -> (\S+)", printed)[1]) > 0.95
+
+
 def test_two_stages_learn_alike_in_one_process_and_in_two(tmp_path):
     script = ROOT / "examples" / "two_stages.py"
     launch = "-m", "keras_dtensor", "launch", "--processes", "2", "--virtual-cpus", "2"

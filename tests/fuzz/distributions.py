@@ -97,6 +97,13 @@ def with_experts(spread: Spread, *_, **flags) -> kd.HybridParallel:
     return kd.HybridParallel(first // expert, fsdp, tensor, expert=expert, devices=devices, **flags)
 
 
+def with_context(spread: Spread, *_, **flags) -> kd.HybridParallel:
+    context, *others = spread.mesh
+    role = random.Random(spread.layouts).choice(["data", "fsdp", "tensor", "expert"])
+    sizes = {"data": 1, role: math.prod(others), "devices": math.prod(spread.mesh)}
+    return kd.HybridParallel(context=context, **sizes, **flags)
+
+
 # Each takes the `Spread`, the model and the case.
 KINDS = {
     "data_parallel": lambda spread, *_, **flags: kd.DataParallel(mesh_of(spread), **flags),
@@ -107,13 +114,14 @@ KINDS = {
     "tensor_parallel": by_rules(tensor_parallel_rules),
     "hybrid": hybrid,
     "experts": with_experts,
+    "context": with_context,
     "auto": lambda spread, *_, **flags: kd.AutoParallel(mesh_of(spread), **flags),
     "auto_mesh": lambda spread, *_, **flags: kd.AutoParallel(
         objective="traffic", devices=math.prod(spread.mesh), **flags
     ),
 }
 WITH_RULES = ("drawn_layouts", "tensor_parallel")
-WITH_SEQUENCES = (*WITH_RULES, "hybrid", "experts")
+WITH_SEQUENCES = (*WITH_RULES, "hybrid", "experts", "context")
 
 
 def make_distribution(spread: Spread, model: keras.Model, case: Case, batch, folder: pathlib.Path):

@@ -1,0 +1,18 @@
+"""The sequence is split between processes, in a job that `test_jobs.py` starts."""
+
+import functools
+
+import pytest
+
+import keras_dtensor as kd
+
+from ..attention.models import attending, data
+from ..support import assert_close, assert_fits_alike
+
+pytestmark = [pytest.mark.inside_job, pytest.mark.usefixtures("small_blocks")]
+
+
+def test_a_ring_through_every_process_equals_one_device():
+    make, (x, y) = functools.partial(attending, "llama", heads=(6, 3)), data()
+    model, reference = assert_fits_alike(make, kd.HybridParallel(context=4), x, y)
+    assert_close(model.predict(x, verbose=0), reference.predict(x, verbose=0))
