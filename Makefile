@@ -97,6 +97,7 @@ benchmarks: $(VENV)/.benchmarks $(CUDA)/.done
 	$(environment.cuda) $(BIN)/python benchmarks/scale.py
 	$(environment.cuda) $(BIN)/python benchmarks/hybrid.py
 	$(environment.cuda) $(BIN)/python benchmarks/experts.py
+	$(environment.cuda) $(BIN)/python benchmarks/context.py
 	$(BIN)/python benchmarks/embeddings.py
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/checkpoints.py

@@ -35,7 +35,7 @@ def in_own_process(script, engine, *arguments, retries=0, processes=1, devices=D
         capture_output=True,
         text=True,
         check=False,
-        timeout=1500,
+        timeout=3600,
     )
     # Stock Keras queues steps without limit, which now and then deadlocks XLA's CPU runtime.
     if retries and "Termination timeout" in done.stderr:
