@@ -626,6 +626,39 @@ def test_jax_can_be_told_of_a_gpu_that_is_not_there():
 
 
 @jax_only
+def test_cudnns_backward_kernel_is_called_as_jax_calls_it(monkeypatch):
+    import jax
+
+    from keras_dtensor.backends.xla import _compat as xla
+
+    monkeypatch.setattr(*xla.CUDNN_VERSION, lambda: 92000)
+    monkeypatch.setattr(*xla.HAS_CAPABILITY, lambda _: True)
+    monkeypatch.setattr(*xla.IS_CAPABILITY, lambda _: True)
+
+    def by_jax(ends, upstream, *operands):
+        def attend(*given):
+            return xla.cudnn_attention(0.5, True, 3, ends, *given)[0]
+
+        return jax.vjp(attend, *operands)[1](upstream)
+
+    def by_us(ends, upstream, *operands):
+        result, log_sums = xla.cudnn_attention(0.5, True, 3, ends, *operands)
+        assert (log_sums.shape, log_sums.dtype) == ((2, 4, 16), "float32")
+        return xla.cudnn_gradients(0.5, True, 3, ends, operands, (log_sums, result), upstream)
+
+    def call(function):
+        ends, x = np.ones(2, "int32"), jax.ShapeDtypeStruct((2, 16, 4, 8), "bfloat16")
+        traced = jax.make_jaxpr(function)((ends, ends), x, x, x, x).jaxpr
+        (kernel,) = (op for op in traced.eqns if "bwd" in op.primitive.name)
+        arguments = [
+            traced.invars.index(x) if x in traced.invars else x.aval for x in kernel.invars
+        ]
+        return arguments, kernel.params
+
+    assert call(by_us) == call(by_jax)
+
+
+@jax_only
 def test_a_sum_that_is_widened_afterwards_can_be_widened_itself():
     import jax
 

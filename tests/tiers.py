@@ -43,7 +43,6 @@ CORE = {
     "attention/test_blockwise.py::test_a_mask_is_recognised_and_trains_as_on_one_device[mis": JAX
     | XLA,
     "attention/test_masks.py": JAX,
-    "attention/test_fused_ring.py::test_the_kernels_turns_add_up[b": JAX,
     "backends/test_compiled_steps.py": JAX | XLA,
     "backends/test_fused_attention.py": JAX,
     "checkpoint/test_callbacks.py::test_a_run_broken_off": JAX,

@@ -21,6 +21,7 @@ CONFLICTS = [
     ("sequential", "joined two_outputs tied_ids"),
     ("functional", "unbuilt"),
     ("subclassed", "clone stateful_rnn"),
+    ("twice_in_a_sequential", "deepcopy"),
     ("tied_ids", "lora freeze regularised_head"),
     ("stateful_rnn", "short"),
     ("clipnorm", "global_clipnorm clipvalue"),
@@ -52,6 +53,7 @@ def features(case: Case) -> set[str]:
     facts = {
         "joined": any(part.join is not models.chain for part in parts),
         "placed": case.net.placement != "unplaced",
+        "twice_in_a_sequential": case.net.kind == "sequential" and "shared" in case.net.blocks,
         "short": case.data.short,
         "metric": case.training.metric,
     }

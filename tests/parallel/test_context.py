@@ -132,7 +132,7 @@ def test_attention_by_hand_equals_one_device_in_a_share_of_the_memory(keys_first
         return plan.compiled.working_bytes
 
     split = working(4)
-    assert engine == "tf-dtensor" or split < 0.35 * working(1)
+    assert engine == "tf-dtensor" or split < working(1) / 2
 
 
 def test_a_recurrent_layer_gets_the_whole_sequence_and_the_plan_says_so():

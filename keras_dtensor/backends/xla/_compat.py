@@ -6,6 +6,7 @@ import contextlib
 import functools
 import importlib
 import importlib.util
+import inspect
 import math
 import pkgutil
 from collections.abc import Callable, Iterator, Sequence
@@ -51,16 +52,20 @@ def cudnn_gradients(
     upstream: Any,
 ) -> Any:
     """The backward kernel alone. `kept` is a log-sum-exp and a result, which needn't be its own."""
-    unused = jax.numpy.zeros(0, upstream.dtype)
-    return fused_attention_stablehlo._dot_product_attention_bwd_rule(
-        seed=0,
+    rule = fused_attention_stablehlo._dot_product_attention_bwd_rule
+    unused, names = jax.numpy.zeros(0, upstream.dtype), inspect.signature(rule).parameters
+    # Each version has some of these. One with `score_mod` also keeps a tuple of its arguments.
+    varying = {"is_training": True, "cudnn_version": None, "score_mod": None}
+    kept = ((), *kept) if "score_mod" in names else kept
+    return rule(
+        seed=42,
         dropout_rate=0.0,
         variadic_args=(False, False),
         layout=fused_attention_stablehlo.AttentionLayout.BTNH.value,
-        is_training=True,
         return_residual=False,
         res=(*operands, unused, *ends, *[unused] * 4, *kept),
         grad_output=upstream,
+        **{name: value for name, value in varying.items() if name in names},
         **_cudnn_options(scale, is_causal, before),
     )[:3]
 
