@@ -1,5 +1,6 @@
 """One long row under `HybridParallel(context=...)`, compiled for H100s. It needs no GPU."""
 
+import functools
 import pathlib
 import runpy
 
@@ -8,8 +9,8 @@ from common import measured, print_groups, require, show
 GIB = 2**30
 # Llama 3 8B's heads, width and hidden units.
 SHAPE, BLOCKS, LIMIT = (32, 4096, 14336), 32, 72 * GIB
-# The longest row is sought among the multiples of this.
-STEP = 2**16
+# The longest row is sought among the multiples of `STEP`.
+STEP, LEAST = 2**15, 2**19
 
 
 def llama(blocks, length, parts):
@@ -25,22 +26,26 @@ def llama(blocks, length, parts):
     plan = kd.plan(model, distribution, batch, compile_for="h100")
     step = plan.compiled
     require({one.kernel for one in step.attention} == {"fused"}, "attention is not fused")
+    require(len(plan.remat) >= blocks, "the blocks are not recomputed")
     require(f"s32[1,{length // parts}]" in step.text, "the sequence is not split")
     (method,) = {one.method for one in step.context}
     return {"memory": step.memory_bytes, "working": step.working_bytes, "method": method}
 
 
 def longest_rows():
+    @functools.cache
     def memory(length):
         size = measured("llama", BLOCKS, length, 8)["memory"]
-        show(f"Llama 8B on 8 H100s, one row of {length:,} tokens", f"{size / GIB:.1f} GiB", "≤ 72")
+        target = "≤ 72" if length == LEAST else ""
+        show(f"Llama 8B on 8 H100s, one row of {length:,} tokens", f"{size / GIB:.1f} GiB", target)
         return size
 
-    length = 2**19
-    step = STEP if memory(length) <= LIMIT else -STEP
-    while (memory(length + step) <= LIMIT) == (step > 0):
-        length += step
-    show("The longest that fits", f"{min(length, length + step):,} tokens", "≥ 524,288")
+    # Memory is about linear in the length, so two figures say where to look.
+    spare, growth = LIMIT - memory(LEAST), memory(2 * LEAST) - memory(LEAST)
+    length = LEAST + LEAST * spare // growth // STEP * STEP
+    while memory(length) > LIMIT:
+        length -= STEP
+    show("The longest that fits", f"{length:,} tokens", f"≥ {LEAST:,}")
 
 
 def doubling_rows():

@@ -52,7 +52,7 @@ CORE = {
     "conformance/test_keras_hub.py::test_training_equals_one_device[llama-2x2": JAX,
     "conformance/test_memory_savers.py::test_the_logits_are_neither": JAX | XLA,
     "conformance/test_memory_savers.py::test_the_fused_loss_equals_the_stock_one[tied": ALL,
-    "conformance/test_memory_savers.py::test_an_option_saves_memory[remat": JAX,
+    "conformance/test_memory_savers.py::test_an_option_saves_memory[remat-0.75-8": JAX,
     "embedding/test_fit.py::test_tables_combine_with_each_distribution[auto": ALL,
     "experts/test_routing.py::test_training_equals_one_device[fsdp": JAX,
     "fuzz/test_fuzz.py::test_a_few_cases": ALL,

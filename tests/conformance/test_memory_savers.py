@@ -156,13 +156,16 @@ def test_the_options_leave_the_numbers_as_they_are(case):
 
 
 @on_xla
-@pytest.mark.parametrize(("option", "share"), [("remat", 0.75), ("sequence_parallel", 0.5)])
-def test_an_option_saves_memory(option, share, compiled):  # noqa: F811
-    x = integers(8, 8, 512)
+@pytest.mark.parametrize(
+    ("option", "share", "rows"),
+    [("remat", 0.75, 8), ("remat", 0.75, 1), ("sequence_parallel", 0.5, 8)],
+)
+def test_an_option_saves_memory(option, share, rows, compiled):  # noqa: F811
+    x = integers(8, rows, 512)
     for on in (False, True):
         model = language_model("mse", classes=8, blocks=8, length=512)
         kd.distribute(model, megatron(MESHES["1x4"], **{option: on}))
-        model.train_on_batch(x, normal(8, 512, 8))
+        model.train_on_batch(x, normal(rows, 512, 8))
     without, saved = (step.memory_analysis().temp_size_in_bytes for step in compiled)
     assert saved < share * without
 
