@@ -19,6 +19,7 @@ from ..backends import scopes
 from ..backends.aliases import Function, Tensor
 from ..backends.grids import Names
 from ..backends.passes import tags
+from ..backends.passes.remat import CATCH_UP
 from ..backends.protocols import Trace, tracing
 from ..parallel.context import Split
 from ..sharding import EngineError, Plan
@@ -142,9 +143,12 @@ class Attentions(shortcuts.Shortcuts):
         tensors[1:3] = map(exchange.enough_heads, tensors[1:3])
         if exchange.stripes.parts > 1:
             kernel = functools.partial(fused_ring.attend, exchange, self._trace_again)
-            return compute(exchange.in_blocks, kernel, *tensors)
-        tensors = [*map(exchange.to_heads, tensors[:3]), *map(exchange.like_scores, tensors[3:])]
-        return exchange.to_tokens(on_all(*tensors, over=exchange.axes), queries)
+            result = compute(exchange.in_blocks, kernel, *tensors)
+        else:
+            shared = [*map(exchange.to_heads, tensors[:3]), *map(exchange.like_scores, tensors[3:])]
+            result = exchange.to_tokens(on_all(*shared, over=exchange.axes), queries)
+        # Or the feed-forward part's hidden units would be held through this backward pass.
+        return trace.mark(result, CATCH_UP) if self._plan and self._plan.remat else result
 
     def _is_split(self, query: Tensor) -> bool:
         if self._plan is None or context.is_per_device():

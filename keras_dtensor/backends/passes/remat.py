@@ -18,6 +18,9 @@ from .ops import Key, NativeOp, Op
 # The names of marks on a split value that is about to be gathered. The backward pass gathers it
 # again, so that the whole value need not be kept.
 GATHERS = GATHER_KERNEL, GATHER_SEQUENCE = "gather a kernel", "gather a sequence"
+# The name of a mark before whose gradient the weights' gradients so far are completed. XLA would
+# put those off, and keep their inputs, during what follows.
+CATCH_UP = "complete the gradients"
 # A kernel's gather may run ahead by this many products, which is about one block of a transformer.
 PREFETCH = 8
 
@@ -57,6 +60,8 @@ def run(
             backward_pass.gradients.add(op)
         if op.note and op.note.backward and (repeated := segments.pop(op.note.name, None)):
             backward_pass.recompute(number, op.outputs[0], repeated)
+        elif op.note == Note(CATCH_UP, backward=True):
+            backward_pass.recompute(number, op.outputs[0], [])
 
 
 class _BackwardPass:
@@ -224,7 +229,7 @@ def _segments(ops: Sequence[Op]) -> tuple[dict[str, list[Op]], list[bool]]:
     pending: list[Op] = []
     backward = [False]
     for op in ops:
-        if op.note is None or op.note.name in GATHERS:
+        if op.note is None or op.note.name in (*GATHERS, CATCH_UP):
             pending.append(op)
         else:
             if not op.note.backward and not backward[-1]:
