@@ -43,6 +43,7 @@ CORE = {
     "attention/test_blockwise.py::test_a_mask_is_recognised_and_trains_as_on_one_device[mis": JAX
     | XLA,
     "attention/test_masks.py": JAX,
+    "attention/test_split.py::test_a_bias_gets_its_gradient[ring": JAX,
     "backends/test_compiled_steps.py": JAX | XLA,
     "backends/test_fused_attention.py": JAX,
     "checkpoint/test_callbacks.py::test_a_run_broken_off": JAX,

@@ -73,7 +73,8 @@ def test_dtensor_splits_the_queries_of_the_plain_ops():
     ("way", "name", "bias"),
     [("heads", "llama", "relative"), ("ring", "llama", "by_pairs"), ("both", "none", "lowest")],
 )
-def test_a_bias_gets_its_gradient_and_padding_to_an_even_length_counts_for_nothing(way, name, bias):
+def test_a_bias_gets_its_gradient(way, name, bias):
+    """Beside the lowest bias, keys that only make the length even must still count for nothing."""
     fitted(way, name, bias=bias)
 
 

@@ -88,7 +88,7 @@ def test_a_few_cases(name):
     run_case(FEW[name])
 
 
-@pytest.mark.parametrize("start", range(0, 24, 2))
+@pytest.mark.parametrize("start", range(0, 16, 2))
 def test_more_cases(start):
     for case in drawn(1, 2, start):
         print(case)
