@@ -60,6 +60,7 @@ def test_the_mixture_learns_with_an_even_load(tmp_path):
     assert 1 <= float(re.search(r"has (\S+) times", printed)[1]) < 2
 
 
+@pytest.mark.engines("jax", "tf-xla")  # DTensor computes all the scores, which takes minutes
 def test_a_llama_learns_from_a_token_on_another_device(tmp_path):
     printed = run(sys.executable, ROOT / "examples" / "long_context.py", cwd=tmp_path)
     assert re.search(r'query/kernel .* \("context", None, None\)', printed)
