@@ -138,11 +138,17 @@ def of_seen_keys(
 def spread_evenly(result: Tensor, value: Tensor, sees_any: Tensor) -> Tensor:
     """Keras gives a query that may see no key the mean of all the values."""
     mean = ops.mean(ops.cast(value, wide(value)), axis=1, keepdims=True)
-    if (group := result.shape[2] // value.shape[2]) > 1:
-        shape = (*mean.shape[:3], group, mean.shape[3])
-        mean = ops.broadcast_to(ops.expand_dims(mean, 3), shape)
-        mean = ops.reshape(mean, (shape[0], 1, -1, shape[4]))
-    return ops.where(sees_any, result, ops.cast(mean, result.dtype))
+    return ops.where(sees_any, result, ops.cast(with_heads(mean, result.shape[2]), result.dtype))
+
+
+def with_heads(array: Tensor, count: int) -> Tensor:
+    """Repeats each of its grouped heads, so that it has `count`."""
+    rows, length, heads, width = array.shape
+    if count == heads:
+        return array
+    shape = rows, length, heads, count // heads, width
+    array = ops.broadcast_to(ops.expand_dims(array, 3), shape)
+    return ops.reshape(array, (rows, length, count, width))
 
 
 def _survey(

@@ -62,11 +62,7 @@ class Exchange(NamedTuple):
 
     def enough_heads(self, key: Tensor) -> Tensor:
         """Repeats grouped heads, until each device has those that its queries need."""
-        rows, length, heads, width = key.shape
-        if (times := math.lcm(heads, self.outer * self._shares) // heads) == 1:
-            return key
-        key = ops.broadcast_to(ops.expand_dims(key, 3), (rows, length, heads, times, width))
-        return ops.reshape(key, (rows, length, heads * times, width))
+        return blockwise.with_heads(key, math.lcm(key.shape[2], self.outer * self._shares))
 
     # From one of these layouts to the other is an all-to-all.
 
