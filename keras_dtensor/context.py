@@ -78,6 +78,10 @@ class Interceptor:
     def end(self) -> None:
         """Let go of the trace's tensors."""
 
+    def layer_scope(self, layer: keras.Layer, name: str) -> str | None:
+        """A name scope for the ops of a call, which is named as in `Output`."""
+        return None
+
     def layer_input(self, trace: Trace, layer: keras.Layer, tensor: Tensor) -> Tensor:
         """A layer's first argument, if that is a tensor."""
         return tensor
@@ -104,6 +108,9 @@ class Interceptor:
 class Step:
     def __init__(self, layers: Mapping[str, keras.Layer], interceptors: Iterable[Interceptor]):
         self.interceptors = list(interceptors)
+        self._scoping = [
+            one for one in self.interceptors if type(one).layer_scope is not Interceptor.layer_scope
+        ]
         self.is_per_device = False
         self._keys = {id(layer): key for key, layer in layers.items()}
         self.numbers = {id(layer): number for number, layer in enumerate(layers.values())}
@@ -115,6 +122,11 @@ class Step:
 
     def in_force(self) -> list[Interceptor]:
         return [one for one in self.interceptors if one.per_device or not self.is_per_device]
+
+    def scopes_for(self, layer: keras.Layer) -> list[str]:
+        key = self._keys[id(layer)]
+        own = (one.layer_scope(layer, f"{key}#{self.calls[key]}") for one in self._scoping)
+        return [tags.layer(self.numbers[id(layer)]), *filter(None, own)]
 
     def layer_outputs(self, trace: Trace, layer: keras.Layer, given: Any, outputs: Tree) -> Tree:
         name = None
@@ -222,7 +234,7 @@ def inside(layer: keras.Layer, given: Arguments) -> Iterator[None]:
         return
     opened.callers.append((layer, given))
     try:
-        with scopes.current().named(tags.layer(opened.numbers[id(layer)])):
+        with scopes.current().named("/".join(opened.scopes_for(layer))):
             yield
     finally:
         opened.callers.pop()

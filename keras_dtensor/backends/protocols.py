@@ -15,11 +15,13 @@ from ..patching import Patch
 from ..sharding import Layout, Mesh
 from ..sharding.blocks import Source
 from ..sharding.layout import Axes, Shape
+from ..sharding.schedules import Turn
 from .aliases import ArrayLike, Tensor, Tree
 from .cuts import Cut
 from .effects import Effects
 from .passes.graph import Graph
 from .results import Check, Result
+from .staging import Staging
 from .storage.cell import Cell, Spec
 from .storage.transfer import Scattered
 
@@ -60,6 +62,8 @@ class Batch:
     part_rows: int | None = None
     # Those that split the sequences.
     context_axes: tuple[str, ...] = ()
+    # If the step is to be pipelined.
+    stages: Staging | None = None
 
     @property
     def parts(self) -> int:
@@ -162,10 +166,11 @@ class Sent(NamedTuple):
 
 
 class Listing(NamedTuple):
-    """A compiled program's text, and its collectives."""
+    """A compiled program's text, its collectives, and the order in which its stages work."""
 
     text: str
     sent: Sequence[Sent]
+    turns: Sequence[Turn] = ()
 
 
 class Program(Protocol):

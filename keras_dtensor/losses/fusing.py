@@ -8,6 +8,7 @@ from .. import backends, context, patching
 from ..backends.aliases import Tensor
 from ..backends.cuts import Cut
 from ..backends.protocols import FREE, Trace, tracing
+from ..parallel import pipeline
 from ..parallel.context import Split
 from ..sharding import Layout, Plan
 from ..sharding.layout import names_in
@@ -105,5 +106,6 @@ def total(head: Head, labels: Tensor, weights: Tensor, chunks: int | None) -> Te
     """The weighted sum of the tokens' losses, cut into chunks as suits the step."""
     found, trace = context.find(Noting), tracing.current
     if found and trace:
-        return found.total(trace, head, labels, weights, chunks)
+        with pipeline.with_the_head():
+            return found.total(trace, head, labels, weights, chunks)
     return heads.fused_sum(head, labels, weights, Chunking(chunks=chunks))

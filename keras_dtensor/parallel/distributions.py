@@ -24,6 +24,7 @@ from ..sharding.layout_map import idle_rule_message, is_catch_all
 from ..sharding.mesh import usual_batch_axis
 from ..sharding.patterns import Patterns
 from ..sharding.records import FSDP, MAX_MICRO_BATCHES, Options, layer_of
+from ..sharding.stages import Pipelined, Stage, find, on_mesh
 
 # FullySharded pads a weight that no dimension divides, if it has at least this many values.
 MIN_PADDED_SIZE = 1024
@@ -141,6 +142,10 @@ class Distribution:
     def _adapter(self, weight: Weight) -> Choice | None:
         """A choice for a LoRA adapter, which otherwise follows its kernel."""
         return self._weight(weight)
+
+    def _stage(self, key: str | None) -> Stage | None:
+        """That of a weight, once a pipeline is cut."""
+        return None
 
     def _slots(self, weight: Weight, layout: Layout | None = None) -> Choice | None:
         """A choice for the optimizer's state of a weight that has `layout`."""
@@ -418,6 +423,17 @@ class ModelParallel(Distribution):
             warnings.warn(message, stacklevel=2)
 
 
+class _Parts(Distribution):
+    """For a model that is made of some of a plan's layers, whose weights stay where they are."""
+
+    def __init__(self, plan: Plan) -> None:
+        super().__init__(plan.mesh)
+        self._plan = plan
+
+    def _roles(self) -> tuple[str, ...]:
+        return self._plan.roles if isinstance(self.mesh, Pipelined) else ()
+
+
 class Planned(Distribution):
     """A `Plan` given as `distribution=`."""
 
@@ -425,7 +441,8 @@ class Planned(Distribution):
         super().__init__(plan.mesh)
         self._plan = plan
         self._weights = {p.key: p for p in plan.placements if p.role == "weight"}
-        self._parts = Distribution(plan.mesh)
+        self._stages = dict(plan.stages)
+        self._parts = _Parts(plan)
         for one in (self, self._parts):
             one.batch_axes, one._is_default = plan.batch_axes, is_default
             one.remat, one.reduce_dtype = plan.options.finds_remat, plan.options.reduce_dtype
@@ -451,13 +468,20 @@ class Planned(Distribution):
             )
         return Choice(planned.layout.axes, planned.source, may_pad=True)
 
+    def _stage(self, key: str | None) -> Stage | None:
+        if key is None or not (self._stages and isinstance(self.mesh, Pipelined)):
+            return None
+        return Stage(self.mesh, find(self._stages, key) or 0)
+
     def _adapter(self, weight: Weight) -> Choice | None:
         return self._weight(weight) if weight.key in self._weights else None
 
     def _kept(self, weight: Weight, layout: Layout | None) -> Placement | None:
         """The plan's line for a weight, unless an annotation has overruled it."""
         planned = self._weights.get(weight.key or "")
-        return planned if planned and layout and planned.layout.axes == layout.axes else None
+        if planned is None or layout is None:
+            return None
+        return planned if on_mesh(planned.layout, layout.mesh).axes == layout.axes else None
 
     def _slots(self, weight: Weight, layout: Layout | None = None) -> Choice | None:
         planned = self._kept(weight, layout)
@@ -484,6 +508,7 @@ class Planned(Distribution):
             plan,
             outputs=(*plan.outputs, *others),
             remat=given.remat,
+            stages=given.stages,
             memory_limit=given.memory_limit,
             estimate=given.own_estimate,
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Mapping
 from numbers import Integral
@@ -11,6 +12,7 @@ import keras
 
 from .. import backends
 from ..sharding import Axes, Layout, LayoutError, LayoutMap, Mesh, Plan, records
+from ..sharding.stages import Pipelined
 from . import tensor as tensor_parallel
 from .distributions import Choice, Distribution, ModelParallel, Weight
 
@@ -21,10 +23,10 @@ AXES = dict(
 
 
 class HybridParallel(ModelParallel):
-    """Data, fully sharded, tensor, context and expert parallelism, with no layouts to write.
+    """Six kinds of parallelism, each given by one size, with no layouts to write.
 
-    The first step's trace tells which heads, hidden units and vocabulary to split. Until then,
-    `scope()` shards fully. One size may be -1, for the rest of the devices.
+    The first step's trace tells which heads, hidden units and vocabulary to split, and where to cut
+    the stages. Until then, `scope()` shards fully. One size may be -1, for the rest of the devices.
 
     Args:
         data: Into how many copies of the state the batch is split, along the axis "batch".
@@ -36,7 +38,8 @@ class HybridParallel(ModelParallel):
             gets the other parts' keys. It splits the state as `fsdp` does.
         expert: Into how many parts the batch and each mixture's experts are split, along the axis
             "expert". Tokens travel to their experts. It splits other state as `fsdp` does.
-        pipeline: Must be 1.
+        pipeline: Into how many stages the layers are cut, along the axis "pipeline". Each works on
+            another micro-batch, so give several times as many `micro_batches`.
         layout_map: A `LayoutMap` or a mapping of rules. Like annotations, these overrule.
         devices: How many to use. By default all. A plan may be made for any number.
         remat: Whether the backward pass recomputes what lies inside each of the model's blocks.
@@ -45,6 +48,8 @@ class HybridParallel(ModelParallel):
         micro_batches: In how many parts a step works through its batch. It still updates once.
         exact_micro_batches: With `False`, each part has its own statistics over rows, as in
             gradient accumulation.
+        pipeline_pieces: How many pieces of the model each stage has. More of them interleave: the
+            stages wait less, but send more and hold more activations.
 
     Example:
 
@@ -73,13 +78,16 @@ class HybridParallel(ModelParallel):
         reduce_dtype: str | None = None,
         micro_batches: int = 1,
         exact_micro_batches: bool = True,
+        pipeline_pieces: int = 1,
     ) -> None:
         if devices is not None and not _is_count(devices):
             raise ValueError(f"devices is how many to use, such as 8; got {devices!r}.")
         given = dict(zip(AXES, (pipeline, data, fsdp, expert, context, tensor), strict=True))
         self._given, self._devices = _checked(given), devices
         sizes = _resolved(self._given, devices or backends.current().device_count())
-        mesh = Mesh({AXES[role]: size for role, size in sizes.items()})
+        kind = Pipelined if sizes[records.PIPELINE] > 1 else Mesh
+        mesh = kind({AXES[role]: size for role, size in sizes.items()})
+        self.pipeline_pieces = pipeline_pieces
         self.sequence_parallel, self.reduce_dtype = sequence_parallel, reduce_dtype
         Distribution.__init__(
             self,
@@ -93,6 +101,15 @@ class HybridParallel(ModelParallel):
             layout_map = LayoutMap(mesh, {} if layout_map is None else layout_map)
         self.layout_map = layout_map
         self._layouts = tensor_parallel.Layouts(mesh, records.ROLES)
+        self._options()
+
+    def _options(self) -> records.Options:
+        pieces, most = self.pipeline_pieces, records.MAX_PIPELINE_PIECES
+        if not _is_count(pieces) or pieces > most:
+            raise ValueError(f"pipeline_pieces is a whole number from 1 to {most}; got {pieces!r}.")
+        if pieces > 1 and not isinstance(self.mesh, Pipelined):
+            raise ValueError(f"pipeline_pieces={pieces} needs stages. Give pipeline=2 or more.")
+        return dataclasses.replace(super()._options(), pipeline_pieces=int(pieces))
 
     def _check_devices(self) -> None:
         there = backends.current().device_count()
@@ -132,10 +149,6 @@ def _checked(given: dict[str, Any]) -> dict[str, int]:
             raise ValueError(
                 f"{role} is a positive whole number, or -1 for the rest; got {size!r}."
             )
-        if role in records.UNSUPPORTED and size != 1:
-            raise ValueError(
-                f"{role}={size} is not supported. Use data, fsdp, tensor, context and expert."
-            )
     others = [role for role, size in given.items() if size == -1 and role != records.DATA]
     if len(others) > 1:
         raise ValueError(f"only one size may be -1; got it for {' and '.join(others)}.")
@@ -152,7 +165,7 @@ def _misfit(given: dict[str, int], devices: int | None, there: int) -> str:
     count = min(devices or there, there)
     sizes = _resolved(given, devices or there)
     size, rest, kept = math.prod(sizes.values()), count, dict[str, int]()
-    for role in (records.TENSOR, records.CONTEXT, records.EXPERT):
+    for role in (records.TENSOR, records.CONTEXT, records.EXPERT, records.PIPELINE):
         kept = {role: math.gcd(sizes[role], rest), **kept}
         rest //= kept[role]
     fitting = dict.fromkeys(

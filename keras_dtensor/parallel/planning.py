@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import re
 import weakref
 from collections.abc import Sequence
@@ -9,10 +10,11 @@ from typing import Any, NamedTuple
 
 import keras
 
-from .. import _compat
-from ..sharding import Axes, Layout, LayoutError, Mesh, Placement, Plan, blocks
+from .. import _compat, cluster
+from ..sharding import Axes, Layout, LayoutError, Mesh, Placement, Plan, blocks, stages
 from ..sharding.layout import Shape, names_in, parse_axes, show_axes
 from ..sharding.sites import Site
+from ..sharding.stages import Pipelined, Stage
 from ..variables import annotating, scopes, tables
 from ..variables.scopes import bare_name
 from ..variables.structure import Entry, Structure
@@ -86,7 +88,17 @@ def make_plan(
     plan = Plan(
         *given, layer_paths=paths, roles=distribution._roles(), options=distribution._options()
     )
-    return distribution._finish(plan, is_built)
+    plan = distribution._finish(plan, is_built)
+    return _with_stages_as_they_are(plan) if isinstance(mesh, Pipelined) else plan
+
+
+def _with_stages_as_they_are(plan: Plan) -> Plan:
+    """A part of a pipelined model has its weights on their stages already, and needs no cut."""
+    meshes = {p.key: p.layout.mesh for p in plan.placements if p.role == "weight"}
+    kept = {key: mesh.number for key, mesh in meshes.items() if isinstance(mesh, Stage)}
+    found = plan.stages or (stages.compact(kept) if len(kept) == len(meshes) else ())
+    options = dataclasses.replace(plan.options, finds_stages=not found)
+    return dataclasses.replace(plan, stages=found, options=options)
 
 
 def weight_layout(
@@ -99,7 +111,7 @@ def weight_layout(
 ) -> tuple[Layout, str]:
     """A weight's layout and who decided it. `layers` leads down to its owner."""
     weight, name = _about(key, variable), bare_name(variable)
-    mesh = scopes.mesh_for(scopes.along([*layers, variable]).devices, distribution)
+    mesh = _mesh_of(variable, layers, distribution, key, keep)
     vocabulary = vocabulary_dimension(variable, layers)
     weight = weight._replace(
         is_table=vocabulary == 0 and name == "embeddings",
@@ -126,6 +138,26 @@ def weight_layout(
     return _stored(weight.shape, layout), choice.source
 
 
+def _mesh_of(
+    variable: keras.Variable,
+    layers: Sequence[keras.Layer],
+    distribution: Distribution,
+    key: str | None,
+    keep: bool,
+) -> Mesh:
+    devices = scopes.along([*layers, variable]).devices
+    if not isinstance(distribution.mesh, Pipelined):
+        return scopes.mesh_for(devices, distribution)
+    if devices:
+        raise LayoutError(
+            f"{variable.path} was made in a kd.scope.placement, and a pipeline makes its own "
+            "stages. Leave the placements out, or use pipeline=1 with micro_batches."
+        )
+    own = variable.layout.mesh if keep and is_sharded(variable) else None
+    is_staged = isinstance(own, Stage) and own.whole == distribution.mesh
+    return distribution._stage(key) or (own if own and is_staged else distribution.mesh)
+
+
 def _annotation(variable: keras.Variable, layers: Sequence[keras.Layer]) -> Choice | None:
     if (own := getattr(variable, OWN_AXES, None)) is not None:
         return Choice(own, "annotation layout= of the variable")
@@ -148,8 +180,14 @@ def _about(key: str | None, variable: keras.Variable) -> Weight:
 
 
 def _stored(shape: Shape, layout: Layout) -> Layout:
-    """A placed weight is never padded, so that every process knows its shards from its layout."""
-    return blocks.even_layout(shape, layout) if isinstance(layout.mesh, Site) else layout
+    """Every process must know a placed weight's shards from its layout, so that is not padded.
+
+    A stage's may be, unless TensorFlow's variables would show it unpadded in some processes only.
+    """
+    mesh = layout.mesh
+    layout = stages.on_mesh(layout, mesh) if isinstance(mesh, Stage) else layout
+    may_pad = isinstance(mesh, Stage) and (keras.backend.backend() == "jax" or not cluster.job)
+    return blocks.even_layout(shape, layout) if isinstance(mesh, Site) and not may_pad else layout
 
 
 def _chosen(
@@ -229,7 +267,9 @@ def _place_weight(
         is_stack=is_stack,
     )
     chosen = distribution._gradient(weight, layout), distribution._compute(weight, layout, source)
-    gradient, compute = (layout if x is None else Layout(x, layout.mesh) for x in chosen)
+    gradient, compute = (
+        layout if x is None else stages.on_mesh(Layout(x, layout.mesh), layout.mesh) for x in chosen
+    )
     slots = slot_layout(weight, layout, distribution)
     return _placement(entry, layout, source, gradient=gradient, slots=slots, compute=compute)
 

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from ..planner.problem import Problem
 from ..sharding import Axes, Layout, Mesh, Plan
 from ..sharding.layout import Shape, names_in
-from ..sharding.records import EXPERT, SPLIT_STATE, TENSOR
+from ..sharding.records import EXPERT, PIPELINE, SPLIT_STATE, TENSOR
 from ..variables.structure import Structure
 from . import experts, planning
 from .distributions import MIN_PADDED_SIZE, Choice, Planned, Weight
@@ -25,9 +25,9 @@ Splits = Mapping[tuple[str, Shape], int | None]
 class Layouts:
     def __init__(self, mesh: Mesh, roles: Sequence[str]) -> None:
         self._mesh, pairs = mesh, list(zip(mesh.axis_names, roles, strict=True))
-        self._state, self._expert, self.tensor = (
+        self._state, self._expert, self.tensor, self._pipeline = (
             tuple(name for name, role in pairs if role in wanted and mesh.shape[name] > 1)
-            for wanted in (SPLIT_STATE, [EXPERT], [TENSOR])
+            for wanted in (SPLIT_STATE, [EXPERT], [TENSOR], [PIPELINE])
         )
 
     def provisional(self, weight: Weight) -> Choice:
@@ -78,6 +78,7 @@ class Layouts:
             add(self._fsdp(weight))
         if dimension is None and len(shape) > 1:
             add(self.tensor)
+        add(self._pipeline)  # until the weight has a stage
         return Choice(Layout(axes, self._mesh).axes, source, may_pad=True)
 
     def _fsdp(self, weight: Weight) -> tuple[str, ...]:

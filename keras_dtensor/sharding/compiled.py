@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
 from . import repeats
+from .schedules import Turn
 from .sizes import show_bytes
 
 COLLECTIVES_SHOWN = 8
@@ -77,9 +78,10 @@ def _folded(calls: Sequence[_Call]) -> list[_Call]:
 
 @dataclass(frozen=True)
 class CompiledStep:
-    """The figures are for one device. Only XLA gives them, and no memory for placed layers.
+    """The figures are for one device. Only XLA gives them.
 
-    `memory_bytes` counts the state, the batch, the outputs and `working_bytes`.
+    `memory_bytes` counts the state, the batch, the outputs and `working_bytes`. In a pipeline they
+    are the fullest stage's, and `turns` are in the order in which they are started.
     """
 
     step: str
@@ -91,6 +93,7 @@ class CompiledStep:
     text: str = field(repr=False)
     experts: tuple[Mixture, ...] = ()
     context: tuple[SplitAttention, ...] = ()
+    turns: tuple[Turn, ...] = field(default=(), repr=False)
 
     @property
     def traffic_bytes(self) -> int:

@@ -21,24 +21,27 @@ from .mesh import Mesh
 from .records import (
     DATA,
     MAX_MICRO_BATCHES,
+    MAX_PIPELINE_PIECES,
+    PIPELINE,
     ROLES,
     SPLIT_ROWS,
     TENSOR,
-    UNSUPPORTED,
     Options,
     Placement,
     PlanRecord,
     layer_of,
 )
 from .sizes import parse_bytes
+from .stages import Pipelined, Stage, find
 
 MAX_BYTES = 64 * 2**20
 # Three bytes of JSON can become a hundred in memory, so these are counted before it is parsed.
 MAX_OBJECTS, MAX_VALUES = 250_000, 3_000_000
 MAX_DEPTH, MAX_FIELDS, MAX_MESSAGE = 16, 64, 2000
 PLAN, LAYOUT_MAP = "keras_dtensor.plan", "keras_dtensor.layout_map"
-# A plan of version 1 is one of version 2 without roles, compute layouts and options.
-VERSIONS = {PLAN: 2, LAYOUT_MAP: 1}
+# A plan of version 1 is one of version 2 without roles, compute layouts and options, and
+# one of version 2 is one of version 3 without a pipeline.
+VERSIONS = {PLAN: 3, LAYOUT_MAP: 1}
 
 Path = str | os.PathLike[str]
 Size = Annotated[int, pydantic.Field(strict=True, ge=0, lt=2**48)]
@@ -124,6 +127,8 @@ class _Options(_Part):
     finds_layouts: pydantic.StrictBool = False
     micro_batches: Annotated[int, pydantic.Field(strict=True, ge=1, le=MAX_MICRO_BATCHES)] = 1
     exact_micro_batches: pydantic.StrictBool = True
+    finds_stages: pydantic.StrictBool = False
+    pipeline_pieces: Annotated[int, pydantic.Field(strict=True, ge=1, le=MAX_PIPELINE_PIECES)] = 1
 
 
 class _PlanFile(_File):
@@ -133,6 +138,7 @@ class _PlanFile(_File):
     engine: str
     memory_limit: Any = None
     remat: List[str] = pydantic.Field(default_factory=list)
+    stages: Object[Size] = pydantic.Field(default_factory=dict)
     weights: Object[_Weight]
     outputs: Object[_Output] = pydantic.Field(default_factory=dict)
     state: Object[_State] = pydantic.Field(default_factory=dict)
@@ -184,6 +190,7 @@ def dump_plan(plan: PlanRecord) -> str:
         engine=plan.engine,
         memory_limit=plan.memory_limit,
         remat=plan.remat,
+        stages=dict(plan.stages),
         weights=weights,
         outputs={key: {"path": plan.path_of(key), "layout": axes} for key, axes in plan.outputs},
         state=state,
@@ -195,7 +202,11 @@ def load_plan(kind: type[P], data: bytes, origin: Path) -> P:
         given, mesh = _parse(data, PLAN, _PlanFile)
         with _blaming("batch_axes"):
             Layout([given.batch_axes], mesh)
-        weights = {key: _weight(key, line, mesh) for key, line in given.weights.items()}
+        roles = _roles(given, mesh)
+        mesh = _pipelined(given, mesh, roles)
+        weights = {
+            key: _weight(key, line, _stage(given, mesh, key)) for key, line in given.weights.items()
+        }
         state = [_state(key, line, mesh, weights) for key, line in given.state.items()]
         outputs = []
         for key, line in given.outputs.items():
@@ -211,8 +222,9 @@ def load_plan(kind: type[P], data: bytes, origin: Path) -> P:
             remat=tuple(given.remat),
             memory_limit=None if limit is None else parse_bytes(limit, "memory_limit"),
             layer_paths={layer_of(key): line.path for key, line in given.outputs.items()},
-            roles=_roles(given, mesh),
+            roles=roles,
             options=Options(**dict(given.options)),
+            stages=tuple(given.stages.items()),
         )
 
 
@@ -227,10 +239,27 @@ def _roles(given: _PlanFile, mesh: Mesh) -> tuple[str, ...]:
                     f'it is "{role}", but an axis is in batch_axes exactly if its role is one of '
                     f"{', '.join(SPLIT_ROWS)}. Change one of the two."
                 )
-            if role in UNSUPPORTED and mesh.shape[name] > 1:
-                raise LayoutError(f'a "{role}" axis can only have the size 1.')
+            if role == PIPELINE and mesh.shape[name] > 1 and name != mesh.axis_names[0]:
+                raise LayoutError(f'a "{role}" axis is the first of its mesh. Move it there.')
         roles[name] = role
     return tuple(roles.values())
+
+
+def _pipelined(given: _PlanFile, mesh: Mesh, roles: tuple[str, ...]) -> Mesh:
+    count = mesh.sizes[0] if roles[0] == PIPELINE else 1
+    for key, stage in given.stages.items():
+        if stage >= count or count == 1:
+            there = f"its stages are 0 to {count - 1}" if count > 1 else "it has no pipeline"
+            raise LayoutError(f'stages["{key:.80}"] is {stage}, but {there}. Change or remove it.')
+    if count > 1 and given.options.finds_stages == bool(given.stages):
+        raise LayoutError('give the "stages", or else set the option "finds_stages".')
+    return Pipelined(mesh.shape, mesh.devices) if count > 1 else mesh
+
+
+def _stage(given: _PlanFile, mesh: Mesh, key: str) -> Mesh:
+    if not (isinstance(mesh, Pipelined) and given.stages):
+        return mesh
+    return Stage(mesh, find(given.stages, key) or 0)
 
 
 def _weight(key: str, line: _Weight, mesh: Mesh) -> Placement:
@@ -255,7 +284,7 @@ def _state(key: str, line: _State, mesh: Mesh, weights: dict[str, Placement]) ->
                 raise LayoutError(f'it follows "{line.follows}", which is no weight of its shape.')
             layout, source = weight.slots, f"follows {weight.path}"
             if weight.shape != tuple(line.shape):  # a table's slot, with one value for each row
-                layout = Layout((*layout.axes[:1], None), mesh)
+                layout = Layout((*layout.axes[:1], None), layout.mesh)
         return Placement(
             key, line.path, line.role, *_about(line), layout, source, follows=line.follows
         )
@@ -289,7 +318,7 @@ def _dump(kind: str, mesh: Mesh, **fields: Any) -> str:
     lines = []
     for name, value in (head | fields).items():
         text = json.dumps(value)
-        if name in ("weights", "outputs", "state") and value:
+        if name in ("stages", "weights", "outputs", "state") and value:
             inner = (f"    {json.dumps(key)}: {json.dumps(item)}" for key, item in value.items())
             text = "{\n" + ",\n".join(inner) + "\n  }"
         elif name == "rules" and value:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import math
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,6 +19,8 @@ from .estimate import Estimate
 from .layout import Axes, Layout, show_axes
 from .layout_map import LayoutMap
 from .records import Placement, PlanRecord, layer_of
+from .sizes import show_bytes
+from .stages import Stage
 
 
 class Layouts(Mapping[Any, Layout]):
@@ -65,12 +68,13 @@ class Plan(PlanRecord):
         outputs: Pairs of a layer's key and the axes of its output. "#0" after the key means its
             first call alone.
         remat: The layer calls between which the backward pass recomputes.
+        stages: Pairs of a key and the stage of a pipeline that its layer, call or weight is on.
         engine: "xla" or "dtensor".
         replicated: The work that is not split, by the estimate and in the steps compiled so far.
         estimate: What a step is expected to cost, if the plan was made with data. Once a step
             is compiled, it also has `compiled_memory` and `compiled_collectives`.
         compiled: That step, after a run or with `compile_for`: its `memory_bytes`,
-            `working_bytes`, `collectives`, `attention`, `context`, `experts` and `text`.
+            `working_bytes`, `collectives`, `attention`, `context`, `experts`, `turns` and `text`.
 
     Example:
 
@@ -225,6 +229,7 @@ class Plan(PlanRecord):
         if (parts := self.options.micro_batches) > 1:
             how = "" if self.options.exact_micro_batches else ", each with its own statistics"
             lines.append(f"A step works through {parts} micro-batches{how}")
+        lines += self._pipeline_lines()
         if self.options.reduce_dtype:
             lines.append(f"Gradients are summed over the devices in {self.options.reduce_dtype}")
         if self.own_estimate:
@@ -234,6 +239,23 @@ class Plan(PlanRecord):
         if self.replicated:
             lines.append(f"Replicated by the engine: {', '.join(self.replicated)}")
         return "\n".join(lines)
+
+    def _pipeline_lines(self) -> Iterator[str]:
+        if self.options.finds_stages:
+            yield "The pipeline's cuts wait for the first step, or for data="
+        if not self.stages:
+            return
+        shape, parts = self.schedule, self.options.micro_batches
+        pieces = f" of {shape.pieces} interleaved pieces" if shape.pieces > 1 else ""
+        idle = shape.idle_share(parts)
+        yield f"{shape.stages} stages{pieces}, which wait for {idle:.0%} of a step if they are even"
+        held = collections.defaultdict(list)
+        for p in self.placements:
+            held[getattr(p.layout.mesh, "number", None)].append(p)
+        for stage in range(shape.stages):
+            size = show_bytes(sum(p.bytes_per_device for p in held[stage]))
+            count = sum(math.prod(p.shape) for p in held[stage] if p.role == "weight")
+            yield f"  Stage {stage}: {count:,} parameters, {size} of state per device"
 
     def __repr__(self) -> str:
         return f"Plan({len(self.placements)} variables on {self.mesh}, engine={self.engine!r})"
@@ -256,6 +278,8 @@ def _show_layouts(p: Placement) -> str:
         text += f", slots {show_axes(p.slots.axes)}"
     if p.compute and p.compute != p.layout:
         text += f", computed as {show_axes(p.compute.axes)}"
-    if isinstance(p.layout.mesh, sites.Site):
+    if isinstance(p.layout.mesh, Stage):
+        text += f" on stage {p.layout.mesh.number}"
+    elif isinstance(p.layout.mesh, sites.Site):
         text += f" on {sites.show(p.layout.mesh.devices)}"
     return text

@@ -8,10 +8,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from . import schedules
 from .compiled import CompiledStep
 from .estimate import COMPILER, Estimate
 from .layout import Axes, Layout, Shape
 from .mesh import Mesh
+from .stages import Pipelined, Stages
 
 # What a mesh axis is for.
 ROLES = PIPELINE, DATA, FSDP, EXPERT, CONTEXT, TENSOR = (
@@ -25,9 +27,7 @@ ROLES = PIPELINE, DATA, FSDP, EXPERT, CONTEXT, TENSOR = (
 SPLIT_ROWS = DATA, FSDP, EXPERT
 # These split a weight while it is stored, and not while it is used, unless it is of experts.
 SPLIT_STATE = FSDP, EXPERT, CONTEXT
-# An axis with one of these roles has the size 1.
-UNSUPPORTED = (PIPELINE,)
-MAX_MICRO_BATCHES = 2**16
+MAX_MICRO_BATCHES, MAX_PIPELINE_PIECES = 2**16, 2**10
 
 
 @dataclass(frozen=True)
@@ -35,8 +35,8 @@ class Options:
     """How a plan's steps are compiled, besides the layouts.
 
     `finds_remat` says that the calls to recompute between are still to be found, by the first
-    trace, and `finds_layouts` the same of the weights that tensor axes split. Without
-    `saves_memory`, the compiler may spend memory on speed.
+    trace. `finds_layouts` says the same of the weights that tensor axes split, and `finds_stages`
+    of a pipeline's cuts. Without `saves_memory`, the compiler may spend memory on speed.
     """
 
     finds_remat: bool = False
@@ -46,6 +46,8 @@ class Options:
     finds_layouts: bool = False
     micro_batches: int = 1
     exact_micro_batches: bool = True
+    finds_stages: bool = False
+    pipeline_pieces: int = 1
 
 
 @dataclass(frozen=True)
@@ -103,6 +105,7 @@ class PlanRecord:
     roles: tuple[str, ...] = ()
     options: Options = field(default_factory=Options)
     compiled: CompiledStep | None = field(default=None, compare=False)
+    stages: Stages = ()
 
     def __post_init__(self) -> None:
         if not self.roles:
@@ -116,6 +119,12 @@ class PlanRecord:
     def own_estimate(self) -> Estimate | None:
         """`estimate`, unless that only repeats the compiler's figures."""
         return self.estimate if self.estimate and self.estimate.profile != COMPILER else None
+
+    @property
+    def schedule(self) -> schedules.Shape:
+        """That of its pipeline, which has one stage if there is none."""
+        count = self.mesh.sizes[0] if isinstance(self.mesh, Pipelined) else 1
+        return schedules.Shape(count, self.options.pipeline_pieces)
 
     def path_of(self, output: str) -> str:
         """The path of the layer behind a key of `outputs`."""

@@ -90,6 +90,8 @@ def site(devices: Devices, like: Mesh, batch_axes: Sequence[str]) -> Site:
 
     Each axis keeps as much of its size as the devices allow, and the batch takes the rest.
     """
+    if hasattr(like, "site"):  # a pipeline's mesh, which has only its stages
+        return like.site(devices)
     batch = next(iter(batch_axes), like.axis_names[0])
     sizes, left = dict(like.shape), len(devices)
     for name in (name for name in sizes if name != batch):

@@ -12,7 +12,9 @@ import keras
 from keras import ops
 
 from .. import _compat, context
+from ..backends import scopes
 from ..backends.aliases import Tensor, Tree
+from ..backends.passes import tags
 from ..backends.protocols import Trace, tracing
 from ..context import Interceptor, Update
 from ..parallel import constraints, fsdp
@@ -30,6 +32,8 @@ class Accumulation(Interceptor):
         weights = (e for e in structure.entries if e.role == "weight")
         self._gated = {id(e.variable) for e in weights if fsdp.is_kernel(e) or fsdp.is_table(e)}
         self._never: Tensor = None
+        # Its parts are then programs of their own.
+        self.is_pipelined = False
         if tables.layers_in(self._model):
             raise LayoutError(
                 "exact_micro_batches=False can't add up the gradients of a ShardedEmbedding. Leave "
@@ -53,12 +57,14 @@ class Accumulation(Interceptor):
         for start in range(0, total, self.rows):
             stop = min(start + self.rows, total)
             context.restart()
+            with scopes.current().named(tags.part(start // self.rows)):
+                part = [x[start:stop] if x.shape[:1] == (total,) else x for x in inputs]
             with context.intercepted(held):
-                result = step([x[start:stop] if x.shape[:1] == (total,) else x for x in inputs])
+                result = step(part)
             own = [_scaled(update, (stop - start) / total) for update in held.take()]
             sums = list(map(_added, sums, own)) if sums else own
             made = [ops.max(g) for update in sums for g in update.gradients if g is not None]
-            if made:
+            if made and not self.is_pipelined:
                 self._never = sum(ops.cast(x, "float32") for x in made) > math.inf
         self._never = None
         for update in sums:

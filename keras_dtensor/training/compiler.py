@@ -17,12 +17,13 @@ from ..backends.aliases import Tensor, Tree
 from ..backends.cuts import RowsMeet
 from ..backends.effects import Bypassed
 from ..backends.protocols import Batch, Input, Program, Spec
+from ..backends.staging import Staging
 from ..context import Interceptor
 from ..data import trees
 from ..experts import Routed
 from ..losses import SparseCategoricalCrossentropy
 from ..losses.fusing import Heads
-from ..parallel import constraints, fsdp, sequence
+from ..parallel import constraints, fsdp, pipeline, sequence
 from ..parallel.context import Contexts, Split
 from ..parallel.placing import Placements
 from ..sharding import LayoutError, Mesh, Plan
@@ -89,6 +90,7 @@ class Compiled:
             listing.text,
             tuple(dict.fromkeys(self.experts)),
             tuple(dict.fromkeys(self.context)),
+            tuple(listing.turns),
         )
 
 
@@ -100,7 +102,9 @@ def interceptors(
     plan: Plan, structure: Structure, rows: int | None, training: bool, contexts: Contexts
 ) -> Iterable[Interceptor]:
     """Those that a plan asks for. Of those that can lay an output out, the first does."""
-    gathers_again = training and all(p.layout.mesh == plan.mesh for p in plan.placements)
+    # DTensor's stages are cut from the ops as they were traced.
+    recomputes = training and (plan.engine == "xla" or not plan.stages)
+    gathers_again = recomputes and all(p.layout.mesh == plan.mesh for p in plan.placements)
     yield fsdp.ComputeLayouts(plan, structure, gathers_again)
     if plan.engine == "xla":  # DTensor would gather the table, or the batch, all the same
         yield fsdp.Lookups(plan, structure, rows, gathers_again)
@@ -110,7 +114,7 @@ def interceptors(
     if Split.of(plan).axes:
         yield contexts
     yield constraints.Rows(plan, rows)
-    if training:
+    if recomputes:
         yield constraints.Remat(plan)
     yield constraints.Gradients(plan, structure)
 
@@ -121,16 +125,18 @@ def compile_step(plan: Plan, structure: Structure, given: Given, *, dry: bool = 
     A `dry` one is never run, and puts nothing on the devices.
     """
     (task, skeleton, arrays), model = given, structure.layers["."]
+    whole, plan = plan, pipeline.as_one_stage(plan)
     batch, training = _batch(plan, arrays), task.name == "train"
     cells = [entry.variable.cell for entry in structure.entries]
-    captures = Captures(None if dry else plan.mesh)
-    placements = Placements(any(cell.layout.mesh != plan.mesh for cell in cells))
+    captures = Captures(None if dry else whole.mesh)
+    placements = Placements(whole is plan and any(x.layout.mesh != plan.mesh for x in cells))
     parts = MicroBatches(plan, structure, batch, task.name)
     heads = Heads(plan, parts.rows, training, _has_fused_loss(model, task) or None)
     contexts = Contexts(plan, batch, parts.rows)
     planned = interceptors(plan, structure, parts.rows, training, contexts)
     attentions, mixtures = Attentions(plan.engine, plan), Routed(plan, structure, parts.rows)
     chain = [captures, placements, *parts.interceptors, *planned, heads, attentions, mixtures]
+    chain += [pipeline.Tags(whole)] if whole.stages else []
     chain += [OptimizerBuilds(), *task.interceptors]
     outputs: list[trees.Skeleton] = []
 
@@ -146,15 +152,16 @@ def compile_step(plan: Plan, structure: Structure, given: Given, *, dry: bool = 
 
     while True:
         try:
-            if placements.in_stages:
-                parts.give_up("placed layers")
-                batch = _in_stages(plan, structure, batch)
+            if placements.in_stages or whole.stages:
+                batch = _in_stages(whole, structure, batch, placements.in_stages)
             heads.cut = mixtures.cut = parts.cut
             with _compat.without_stock_distribution():
                 program = backends.current().compile(
                     function, parts.told(batch), cells, plan.engine
                 )
             program.replicated |= parts.notes | mixtures.notes | contexts.notes
+            if plan.remat and training and batch.anchored and not batch.stages:
+                program.replicated.add("the activations (DTensor's stages recompute none)")
             batch = dataclasses.replace(batch, sample=())
             about = captures, backends.current().device_name(), paths()
             about_layers = attentions.calls, mixtures.calls, attentions.splits
@@ -204,14 +211,26 @@ def _has_fused_loss(model: keras.Model, task: Task) -> bool:
     return any(isinstance(loss, SparseCategoricalCrossentropy) for loss in losses)
 
 
-def _in_stages(plan: Plan, structure: Structure, batch: Batch) -> Batch:
-    if plan.remat:
+def _in_stages(plan: Plan, structure: Structure, batch: Batch, is_by_hand: bool) -> Batch:
+    """Under XLA they are pipelined, unless they are placements without micro-batches."""
+    if is_by_hand and plan.stages:
         raise LayoutError(
-            "the plan recomputes activations to save memory, which placed layers can't do. "
-            "Use a smaller batch, or a distribution such as kd.FullySharded()."
+            "the step opens a kd.scope.placement, and a pipeline makes its own stages. Leave the "
+            "placements out, or use pipeline=1 with micro_batches."
         )
-    held = (e for e in structure.entries if e.role == "weight" or e.weight is not None)
-    return dataclasses.replace(batch, anchored=frozenset(e.variable.cell for e in held))
+    held = [
+        e.variable.cell for e in structure.entries if e.role == "weight" or e.weight is not None
+    ]
+    staging = None
+    if plan.engine == "xla" and (plan.stages or plan.options.micro_batches > 1):
+        staging = Staging(plan.mesh, plan.batch_axes, held, plan.options.pipeline_pieces)
+    elif plan.remat and is_by_hand:
+        raise LayoutError(
+            "the plan recomputes activations to save memory, which placed layers do only in a "
+            'pipeline. Give the distribution micro_batches, and use the engine "xla".'
+        )
+    anchored = frozenset(held) if is_by_hand or staging is None else None
+    return dataclasses.replace(batch, anchored=anchored, stages=staging)
 
 
 def check_short_batch(short: Compiled, others: Iterable[Compiled]) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 from .. import _compat, backends
 from ..backends.aliases import ArrayLike, DistributionLike, Tree
 from ..data import ragged, trees
-from ..parallel import planning, tensor
+from ..parallel import pipeline, planning, tensor
 from ..parallel.auto import distribution as automatic
 from ..parallel.auto.distribution import AutoParallel
 from ..parallel.distributions import resolve
@@ -93,6 +93,8 @@ def plan(
         problem = _trace(model, given, found)
         if found.options.finds_layouts:
             found = tensor.derived(found, walk(model), tensor.splits(found, problem, True))
+        if found.options.finds_stages:
+            found = pipeline.staged(found, walk(model), pipeline.cut(found, problem, chosen.remat))
         if chosen.remat:
             found = found.with_remat(automatic.blocks_of(problem))
         found = automatic.estimated(found, problem, costs)
@@ -176,6 +178,5 @@ def _step(model: keras.Model, batch: tuple[Any, ...]) -> Given:
 def _trace(model: keras.Model, given: Given, own: Plan) -> Problem:
     laid_out = {layer_of(key) for key, _ in own.outputs}
     with _compat.outside_stateless_scope():
-        return tracing.trace_step(
-            model, given, own.engine, laid_out, own.mesh.size, micro_batches.count_of(own)
-        )
+        devices, parts = own.mesh.size // own.schedule.stages, micro_batches.count_of(own)
+        return tracing.trace_step(model, given, own.engine, laid_out, devices, parts)

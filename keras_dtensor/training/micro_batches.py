@@ -47,6 +47,8 @@ class MicroBatches:
 
     def told(self, batch: Batch) -> Batch:
         """`batch`, with what the engine must know."""
+        for accumulation in self.interceptors:
+            accumulation.is_pipelined = batch.stages is not None
         return dataclasses.replace(batch, cut=self.cut, part_rows=self.rows)
 
     def run(self, step: Callable[[Sequence[Tensor]], Tree], inputs: Sequence[Tensor]) -> Tree:

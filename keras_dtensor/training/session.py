@@ -174,7 +174,7 @@ class Session:
 
     def _plan_and_compile(self, given: Given) -> Compiled:
         """Some of a plan needs a trace of the step, and some the compiler's memory figure."""
-        for decide in (self.state.find_blocks, self.state.find_splits, self.state.replan):
+        for decide in (self.state.learn, self.state.replan):
             if decide(given):
                 self._plan_again()
         if given[0].name == "train":

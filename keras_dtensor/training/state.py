@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import signal
 import threading
 import weakref
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import keras
 
 from .. import _compat, backends
-from ..parallel import planning, tensor
+from ..parallel import pipeline, planning, tensor
 from ..parallel.auto import distribution as automatic
 from ..parallel.auto.replanning import STEPS, Replanner
 from ..parallel.distributions import Distribution
 from ..planner.problem import Problem
 from ..sharding import Plan
+from ..sharding.stages import Stages
 from ..variables import annotating, scopes
 from ..variables import variable as variables
 from ..variables.structure import Structure, unlisted_variables, walk
@@ -44,6 +46,8 @@ class ModelState:
         self._blocks: tuple[str, ...] | None = None
         # What traces have told of tensor parallelism, and under which distribution.
         self._splits: tuple[Distribution | None, tensor.Splits] = None, {}
+        # Where a trace has cut the pipeline, under which distribution, and whether that is final.
+        self._stages: tuple[Distribution | None, Stages, bool] = None, (), False
         _states.add(self)
 
     @property
@@ -70,6 +74,8 @@ class ModelState:
         plan = planning.make_plan(structure, policy, self.engine, whole=whole, traced=self._traced)
         if plan.options.finds_layouts and self._splits[0] is distribution:
             plan = tensor.derived(plan, structure, self._splits[1])
+        if self._stages[0] is distribution:
+            plan = pipeline.staged(plan, structure, self._stages[1])
         return plan.with_remat(self._blocks) if distribution.remat else plan
 
     def place(self, structure: Structure, distribution: Distribution, whole: bool) -> bool:
@@ -102,22 +108,39 @@ class ModelState:
 
     def trace_step(self, given: Given, laid_out: Collection[str], parts: int = 1) -> Problem:
         with self.policy(self.structure, self.distribution).scope():
-            return tracing.trace_step(
-                self.model, given, self.engine, laid_out, self.plan.mesh.size, parts
-            )
+            devices = self.plan.mesh.size // self.plan.schedule.stages
+            return tracing.trace_step(self.model, given, self.engine, laid_out, devices, parts)
 
-    def find_blocks(self, given: Given) -> bool:
+    def learn(self, given: Given) -> bool:
+        """Find what the plan needs a trace of this step for. Returns whether there was any."""
+        traced = functools.cache(lambda: self.trace_step(given, ()))
+        finders = self._find_blocks, self._find_splits, self._find_stages
+        return any([find(given, traced) for find in finders])
+
+    def _find_blocks(self, given: Given, traced: Callable[[], Problem]) -> bool:
         """Find what to recompute, if that is asked for. Returns whether it was."""
         if is_due := self.distribution.remat and given[0].name == "train":
-            self._blocks = automatic.blocks_of(self.trace_step(given, ()))
+            self._blocks = automatic.blocks_of(traced())
         return is_due
 
-    def find_splits(self, given: Given) -> bool:
+    def _find_splits(self, given: Given, traced: Callable[[], Problem]) -> bool:
         """Find the tensor-parallel layouts, if any wait for a trace. Returns whether they did."""
         if is_due := self.plan.options.finds_layouts:
-            found = tensor.splits(self.plan, self.trace_step(given, ()), given[0].name in STEPS)
+            found = tensor.splits(self.plan, traced(), given[0].name in STEPS)
             known = self._splits[1] if self._splits[0] is self.distribution else {}
             self._splits = self.distribution, {**found, **known}
+        return is_due
+
+    def _find_stages(self, given: Given, traced: Callable[[], Problem]) -> bool:
+        """Cut the pipeline, if that waits for a trace. Returns whether it did.
+
+        A call may run only a part of the model, so the first of `STEPS` cuts it again.
+        """
+        is_final, (under, _, was_final) = given[0].name in STEPS, self._stages
+        again = under is self.distribution and is_final and not was_final
+        if is_due := self.plan.options.finds_stages or again:
+            found = pipeline.cut(self.plan, traced(), self.distribution.remat)
+            self._stages = self.distribution, found, is_final
         return is_due
 
     def replan(self, given: Given) -> bool:

@@ -22,6 +22,7 @@ from ..storage import transfer
 from ..storage.cell import Cell
 from ..xla import _compat, arrays, cache, debugging, targets
 from ..xla.executor import XlaExecutor
+from ..xla.pipelines import Pipeline
 from ..xla.stores import XlaStore
 from . import attention, stages, to_graph, tracer
 
@@ -110,7 +111,8 @@ class Adapter:
     ) -> Program:
         make = compile_whole if batch.anchored is None else stages.compile_step
         with _refusing_debuggers():
-            return make(XlaExecutor(batch), tracer.trace(function, batch, cells), batch)
+            executor, step = XlaExecutor(batch), tracer.trace(function, batch, cells)
+            return Pipeline(executor, step) if batch.stages else make(executor, step, batch)
 
     def trace_graph(
         self, function: StepFunction, batch: Batch, cells: Sequence[Cell], engine: str

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import keras
 
-from ...sharding import Axes, EngineError
+from ...sharding import Axes, EngineError, Layout
 from ..aliases import Tensor, Tree
 from ..effects import NESTED, Effects
 from ..passes.graph import Note
@@ -46,7 +46,7 @@ class JaxTrace:
         self.effects.require_current(cell)
         matrix = self.read(cell, trainable=False)
         if cell.layout.parts[0] > 1 and manual.is_possible(self.batch):
-            return rows.take(matrix, cell.layout, ids)
+            return rows.take(matrix, Layout(cell.layout.axes, self._mesh), ids)
         return jnp.take(matrix, ids, axis=0, mode="clip")
 
     def constrain(self, tensor: Tensor, axes: Axes) -> Tensor:

@@ -18,6 +18,8 @@ ONLY_SKIPS = "kd_only_skips"
 
 _TAG = re.compile(r"kd_site(\d+)")
 _LAYER = re.compile(r"kd_layer(\d+)/?")
+_PART = re.compile(r"kd_part(\d+)")
+_ANY = re.compile(f"kd_(?:layer|site|part)\\d+|{ONLY_SKIPS}")
 _known: list[Devices] = []
 
 
@@ -41,6 +43,22 @@ def layer(number: int) -> str:
 def read_layer(scope: str) -> int | None:
     numbers = _LAYER.findall(scope)
     return int(numbers[-1]) if numbers else None
+
+
+def part(number: int) -> str:
+    """On the ops that cut one part out of the batch, in a step that itself works in parts."""
+    return f"kd_part{number}"
+
+
+def read_part(scope: str) -> int | None:
+    found = _PART.search(scope)
+    return int(found[1]) if found else None
+
+
+def only(scope: str) -> str:
+    """A name scope with the innermost tag of each kind alone, or nothing."""
+    innermost = {tag.rstrip("0123456789"): tag for tag in _ANY.findall(scope)}
+    return "".join(f"{tag}/" for tag in innermost.values())
 
 
 def without_layers(scope: str) -> str:

@@ -186,9 +186,12 @@ def _compile(engine: str, step: PureStep, batch: Batch) -> Program:
     if engine == "dtensor":
         executor: Executor = DTensorExecutor(batch)
     else:
-        from .xla_executor import BridgedExecutor
+        from ..xla.pipelines import Pipeline
+        from .xla_executor import BridgedExecutor, bridged
 
         executor = BridgedExecutor(batch)
+        if batch.stages:
+            return Pipeline(executor, bridged(step, batch.specs))
     if batch.anchored is None:
         return compile_whole(executor, step, batch)
     return stages.compile_step(executor, engine, step, batch)

@@ -91,7 +91,8 @@ def native_mesh(mesh: Mesh) -> dtensor.Mesh:
 
 def owners(mesh: Mesh) -> list[int]:
     if isinstance(mesh, Site):  # which may have no device here, and so no DTensor mesh
-        return [device.number // local_device_count() for device in mesh.devices]
+        everyone = [number // local_device_count() for number in range(device_count())]
+        return [everyone[number] for number in mesh.pick(_device_type.lower(), everyone)]
     return hosts.owners(native_mesh(mesh))
 
 

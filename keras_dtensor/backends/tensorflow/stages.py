@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from ...sharding import EngineError, Mesh
+from ...sharding import EngineError, Mesh, stages
 from ...sharding.sites import Devices
 from .. import chain
 from ..aliases import Function, Tensor
@@ -36,9 +36,11 @@ class _Flattening(Functionalizer):
     ) -> Sequence[Tensor]:
         own = tags.read(op.name)
         if op.type in graphs.LOOPS and (inside := self._inside(op)):
-            if len(inside) > 1:
+            if len(inside) == 1:
+                (own,) = inside
+            # A pipeline's cuts are not the user's to change, so one stage borrows the weights.
+            elif not any(isinstance(mesh, stages.Stage) for mesh in self._meshes.values()):
                 raise tags.spanning_loop()
-            (own,) = inside
         if own is None:
             return super()._apply(op, inputs, wanted)
         with tf.compat.v1.get_default_graph().name_scope(f"{tags.name(own)}/"):

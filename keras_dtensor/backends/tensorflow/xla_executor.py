@@ -12,7 +12,7 @@ from ...sharding import Axes, EngineError
 from ..aliases import Tensor
 from ..execution import Executable, Ports
 from ..passes import tags
-from ..protocols import Batch, PureStep
+from ..protocols import Batch, PureStep, Spec
 from ..xla._compat import call_hlo
 from ..xla.constraints import CONSTRAINT_TARGET
 from ..xla.executor import XlaExecutor
@@ -31,10 +31,9 @@ class XlaFunctionalizer(Functionalizer):
         self, op: tf.Operation, inputs: list[Tensor], wanted: list[bool]
     ) -> Sequence[Tensor]:
         """A copied op keeps its tags, which the compiled program then has too."""
-        if (layer := tags.read_layer(op.name)) is None:
+        if not (scope := tags.only(op.name)):
             return super()._apply(op, inputs, wanted)
-        more = f"{tags.ONLY_SKIPS}/" if tags.ONLY_SKIPS in op.name else ""
-        with tf.compat.v1.get_default_graph().name_scope(f"{tags.layer(layer)}/{more}"):
+        with tf.compat.v1.get_default_graph().name_scope(scope):
             return super()._apply(op, inputs, wanted)
 
     def barrier(self, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
@@ -49,15 +48,19 @@ class BridgedExecutor(XlaExecutor):
         super().__init__(batch, x64=True)
 
     def compile(self, step: PureStep, ports: Ports) -> Executable:
-        specs = [port.spec for port in ports.inputs]
-        call = _as_jax_function(*flat_function(step, XlaFunctionalizer, specs))
-        written = len(step.written) + 2 * len(step.patched)
+        return super().compile(bridged(step, [port.spec for port in ports.inputs]), ports)
 
-        def apply(state: list[Tensor], inputs: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-            flat = list(call([*state, *inputs]))
-            return flat[:written], flat[written:]
 
-        return super().compile(dataclasses.replace(step, apply=apply), ports)
+def bridged(step: PureStep, specs: Sequence[Spec]) -> PureStep:
+    """`step` as one that JAX can trace."""
+    call = _as_jax_function(*flat_function(step, XlaFunctionalizer, specs))
+    written = len(step.written) + 2 * len(step.patched)
+
+    def apply(state: list[Tensor], inputs: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        flat = list(call([*state, *inputs]))
+        return flat[:written], flat[written:]
+
+    return dataclasses.replace(step, apply=apply)
 
 
 def _as_jax_function(

@@ -160,11 +160,13 @@ def block_putter(spec: jax.ShapeDtypeStruct) -> Callable[[list[Any], list[Any]],
 
 _call_hlo = Primitive("call_hlo")
 _call_hlo.multiple_results = True
-_call_hlo.def_abstract_eval(lambda *args, hlo, results: results)
+_call_hlo.def_abstract_eval(lambda *args, results, **_: results)
 
 
-def _lower_call_hlo(context: Any, *args: Any, hlo: bytes, results: Any) -> Any:
-    module = ir.Module.parse(hlo_to_stablehlo(hlo))
+def _lower_call_hlo(context: Any, *args: Any, code: bytes, results: Any, callbacks: Any) -> Any:
+    module = ir.Module.parse(code)
+    for callback in callbacks if b"callback" in code else ():
+        context.module_context.add_host_callback(callback)
     types = ir.SymbolTable(module.operation)["main"].type.results
     into = context.module_context
     name = mlir.merge_mlir_modules(into.module, "step", module, dst_symtab=into.symbol_table)
@@ -176,8 +178,22 @@ mlir.register_lowering(_call_hlo, _lower_call_hlo)
 
 def call_hlo(hlo: bytes, args: Sequence[Any], results: Sequence[tuple[Any, Any]]) -> list[Any]:
     """Call a serialised HLO module, whose results have these shapes and dtypes, inside a jit."""
+    return call_stablehlo(hlo_to_stablehlo(hlo), args, results)
+
+
+def call_stablehlo(
+    code: bytes,
+    args: Sequence[Any],
+    results: Sequence[tuple[Any, Any]],
+    callbacks: Sequence[Any] = (),
+) -> list[Any]:
+    """As `call_hlo`, for MLIR's bytecode. It names `callbacks` by their positions."""
     avals = tuple(jax.core.ShapedArray(shape, dtype) for shape, dtype in results)
-    return _call_hlo.bind(*args, hlo=hlo, results=avals)
+    return _call_hlo.bind(*args, code=code, results=avals, callbacks=tuple(callbacks))
+
+
+def host_callbacks(lowered: Any) -> Sequence[Any]:
+    return lowered._lowering.compile_args["host_callbacks"]
 
 
 def has_opcode(module: bytes, opcodes: Sequence[str]) -> bool:

@@ -92,7 +92,9 @@ def _cached(function: Function) -> Any:
 def jax_mesh(mesh: Mesh) -> jax.sharding.Mesh:
     available = devices()
     if target := targets.current.get():
-        numbers = (mesh if isinstance(mesh, Site) else Mesh(mesh.shape)).pick("gpu", target.owners)
+        numbers = (mesh if isinstance(mesh, Site) else type(mesh)(mesh.shape)).pick(
+            "gpu", target.owners
+        )
         grid = np.reshape([available[n] for n in numbers], mesh.sizes)
         return jax.sharding.Mesh(grid, mesh.axis_names)
     platform = available[0].platform
@@ -100,7 +102,7 @@ def jax_mesh(mesh: Mesh) -> jax.sharding.Mesh:
         # The ids of other processes' CPUs leave gaps.
         places = {device.id: number for number, device in enumerate(available)}
         named = [Device(kind, places.get(number, number)) for kind, number in mesh.devices]
-        mesh = Mesh(mesh.shape, named)
+        mesh = type(mesh)(mesh.shape, named)
     chosen = [available[n] for n in mesh.pick(platform, list(map(hosts.owner, available)))]
     # TPU hosts share one interconnect; GPU hosts don't, and `pick` has allowed for that.
     if mesh.devices is None and (platform == "tpu" or (platform == "gpu" and not cluster.job)):

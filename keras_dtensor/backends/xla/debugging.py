@@ -73,6 +73,19 @@ def run(
     return results
 
 
+def check(results: Tree) -> None:
+    """For a step in stages, which can't be run again op by op."""
+    require_jit()
+    kinds = forbidden()
+    with unchecked():
+        kinds = [kind for kind in kinds if any(_holds(kind, x) for x in results)]
+    if kinds:
+        raise FloatingPointError(
+            f"invalid value ({kinds[0]}) encountered in a step's results. To find the op, "
+            f"{ON_ONE_DEVICE}. {UNCHANGED}"
+        )
+
+
 def _holds(kind: str, values: Tree) -> bool:
     floats = [x for x in jax.tree.leaves(values) if _is_float(x)]
     return bool(floats) and bool(_any(kind, jax.block_until_ready(floats)))

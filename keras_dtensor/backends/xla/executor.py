@@ -19,7 +19,7 @@ from ...sharding import Layout, blocks
 from ...sharding.blocks import Source
 from ...sharding.layout import Shape
 from ..aliases import Tree
-from ..execution import Executable, Feeder, Ports
+from ..execution import Executable, Feeder, Port, Ports
 from ..protocols import Batch, Input, Listing, PureStep, Spec
 from ..storage.cell import Cell
 from . import _compat, arrays, constraints, debugging, hlo, hosts, micro_batches, rows, settings
@@ -113,7 +113,7 @@ class XlaProgram(Executable):
             if batch.cut:
                 self.replicated.update(micro_batches.apply(lowered, batch.cut))
             constraints.apply(lowered, batch, [*changed, *kept] if self._is_whole else inputs)
-            self._fingerprint = _digest(lowered) if cluster.job and self._is_whole else ""
+            self._fingerprint = digest(lowered) if cluster.job and self._is_whole else ""
             self.compiled = settings.compiled(lowered, batch if self._is_whole else None)
         if ports.outputs is not None:
             keys = (port.key for port in ports.outputs)
@@ -154,25 +154,51 @@ class XlaProgram(Executable):
         return outputs
 
 
+def lowered_on_one_mesh(
+    step: PureStep, batch: Batch, changed: Sequence[Cell], state: Sequence[Cell]
+) -> jax.stages.Lowered:
+    """A step in stages, as if the batch's mesh had them all. `state` begins with `changed`."""
+    inputs = [Port(number, spec, batch.layout(spec)) for number, spec in enumerate(batch.specs)]
+    function = _on_stored(step, Ports(batch.mesh, inputs), changed, state[len(changed) :], batch)
+    stored = [*((Spec(x.shape, x.dtype), x.layout) for x in state), *(x[1:] for x in inputs)]
+    given = [
+        jax.ShapeDtypeStruct(
+            blocks.padded_shape(shape, to), dtype, sharding=sharding(batch.mesh, ())
+        )
+        for (shape, dtype), to in stored
+        if to
+    ]
+    old, read = given[: len(changed)], given[len(changed) : len(state)]
+    return jax.jit(function, keep_unused=True).lower(old, read, *given[len(state) :])
+
+
 def _on_stored(
     step: PureStep, ports: Ports, changed: Sequence[Cell], kept: Sequence[Cell], batch: Batch
 ) -> Callable[..., Tree]:
     """`step` as a function of padded arrays: those of `changed`, those of `kept`, and inputs."""
 
+    def on_mesh(layout: Layout | None) -> Layout | None:
+        """In a pipeline, no op may name the devices of one stage."""
+        if layout is None or batch.stages is None:
+            return layout
+        return Layout(layout.axes, batch.mesh) if batch.anchored is None else None
+
     def padded_step(old: list[jax.Array], read: list[jax.Array], *inputs: jax.Array) -> Tree:
         held = dict(zip([*changed, *kept], [*old, *read], strict=True))
         given = [
-            _trim(x, p.spec.shape, p.layout) for x, p in zip(inputs, ports.inputs, strict=True)
+            _trim(x, p.spec.shape, on_mesh(p.layout))
+            for x, p in zip(inputs, ports.inputs, strict=True)
         ]
         if batch.cut:
             given = [micro_batches.marked(x) if x.shape[:1] == (batch.rows,) else x for x in given]
-        state = [_trim(held[cell], cell.shape, cell.layout) for cell in step.cells]
+        state = [_trim(held[cell], cell.shape, on_mesh(cell.layout)) for cell in step.cells]
         new, outputs = step.apply(state, given)
         supply = iter(new)
         for cell in step.written:
             held[cell] = pad(jnp, next(supply), held[cell].shape)
         for cell in step.patched:
-            held[cell] = rows.put(held[cell], cell.layout, next(supply), next(supply))
+            table = Layout(cell.layout.axes, batch.mesh)
+            held[cell] = rows.put(held[cell], table, next(supply), next(supply))
         for position, (_, spec, layout) in enumerate(ports.outputs or ()):
             if layout:
                 padded = blocks.padded_shape(spec.shape, layout)
@@ -182,7 +208,7 @@ def _on_stored(
     return padded_step
 
 
-def _digest(lowered: jax.stages.Lowered) -> str:
+def digest(lowered: jax.stages.Lowered) -> str:
     # The call of `jax.debug.inspect_array_sharding` holds an address.
     text = re.sub("@InspectSharding.*", "", lowered.as_text())
     return hashlib.sha256(text.encode()).hexdigest()[:12]
@@ -213,7 +239,9 @@ def _trim(array: jax.Array, shape: Shape, layout: Layout | None) -> jax.Array:
 
     XLA stores an unevenly split array with this same padding, so no data moves.
     """
-    if array.shape == shape or layout is None:
+    if array.shape == shape:
         return array
     trimmed = array[blocks.whole(shape)]
+    if layout is None:
+        return trimmed
     return jax.lax.with_sharding_constraint(trimmed, sharding(layout.mesh, layout.axes))

@@ -10,7 +10,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from ... import cluster
 from ...cluster.environment import Address, Found
-from ..aliases import Function
+from ..aliases import Function, Tree
 from . import _compat
 
 # On TPUs, JAX numbers processes by their place in the pod, whatever it was told.
@@ -23,14 +23,14 @@ class Turn:
 
     def __init__(self) -> None:
         self._chain: object = None
-        self._unfinished: jax.Array | None = None
+        self._unfinished: Tree = None
 
     def take(self, chain: object) -> None:
         """Wait for the last program, unless this one follows it in `chain`, taking its state."""
         if self._unfinished is not None and (chain is None or chain is not self._chain):
             jax.block_until_ready(self._unfinished)
 
-    def started(self, chain: object, result: jax.Array) -> None:
+    def started(self, chain: object, result: Tree) -> None:
         if cluster.job:
             self._chain, self._unfinished = chain, result
 

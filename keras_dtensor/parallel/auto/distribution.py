@@ -171,6 +171,8 @@ def own_plans(auto: AutoParallel, structure: Structure, engine: str) -> list[Pla
 
 def estimated(plan: Plan, problem: Problem, profile: DeviceProfile) -> Plan:
     """A plan that the planner did not make, with what it is expected to cost."""
+    if plan.stages:
+        return dataclasses.replace(plan, estimate=None, compiled=None)
     if problem.rows == 1 and Split.of(plan).axes:  # it knows the tokens only by their rows
         return dataclasses.replace(plan, estimate=None, compiled=None)
     fixed = _constrained(problem, plan, plan.placements)

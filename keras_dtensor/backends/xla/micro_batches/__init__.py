@@ -37,8 +37,4 @@ def apply(lowered: jax.stages.Lowered, cut: Cut) -> list[str]:
         for operation in reversed(old):
             operation.erase()
         passmanager.PassManager.parse("builtin.module(symbol-dce)").run(module.operation)
-    notes = {
-        "the forward pass (micro-batches run it twice, as rows meet)": schedule.costly_passes > 1,
-        "the products in which rows meet (all micro-batches at once)": schedule.has_whole_products,
-    }
-    return [note for note, holds in notes.items() if holds]
+    return schedule.notes

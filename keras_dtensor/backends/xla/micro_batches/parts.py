@@ -51,12 +51,12 @@ class Part(NamedTuple):
         return stablehlo.select(is_first, whole, zeros(whole.type))
 
     @staticmethod
-    def nothing_yet(value: Value, form: Form) -> Native:
-        """What the parts are joined to. Narrow floats are added up in float32."""
+    def total_type(value: Value, form: Form) -> Any:
+        """That of what the parts are joined to. Narrow floats are added up in float32."""
         kind = value.type.element_type
         if form == SUM and isinstance(kind, ir.FloatType) and kind.width < 32:
-            return zeros(ir.RankedTensorType.get(value.shape, ir.F32Type.get()))
-        return zeros(value.type)
+            return ir.RankedTensorType.get(value.shape, ir.F32Type.get())
+        return value.type
 
     def joined(self, total: Native, own: Native, form: Form) -> Native:
         if isinstance(form, Rows):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+from collections.abc import Callable
 from typing import NamedTuple
 
 from ...cuts import Cut, RowsMeet
@@ -41,9 +42,16 @@ def _behind_views(value: Value) -> Value:
 
 
 class Schedule:
-    """`stages[n]` are the ops that run on whole values before `passes[n]`, or after the last."""
+    """`stages[n]` are the ops that run on whole values before `passes[n]`, or after the last.
 
-    def __init__(self, block: Block, cut: Cut) -> None:
+    An op that `waits` for whole sums is not moved into the passes to be added up after it. Unless
+    it `is_cut`, the step has no passes.
+    """
+
+    def __init__(
+        self, block: Block, cut: Cut, waits: Callable[[Op], bool] | None = None, is_cut: bool = True
+    ) -> None:
+        self._waits, self._is_cut = waits, is_cut
         self.block, self.cut, self.flow = Block(block.arguments, [], block.results), cut, Flow()
         self.follower = Follower(cut.pieces)
         # When a value can be had whole, and when a part of it can.
@@ -65,7 +73,16 @@ class Schedule:
             raise self._refusal(max(self._part[x] for x in self.passes[-1].results))
 
     @property
-    def has_whole_products(self) -> bool:
+    def notes(self) -> list[str]:
+        """The work that is repeated, or is not split."""
+        notes = {
+            "the forward pass (micro-batches run it twice, as rows meet)": self.costly_passes > 1,
+            "the products in which rows meet (all micro-batches at once)": self._has_whole_products,
+        }
+        return [note for note, holds in notes.items() if holds and self._is_cut]
+
+    @property
+    def _has_whole_products(self) -> bool:
         """Whether any product is of all the rows at once."""
         inputs = (x for stage in self.stages for op in stage if op.has_product for x in op.inputs)
         return any(x in self._from_batch and x not in self._from_sums for x in inputs)
@@ -77,7 +94,7 @@ class Schedule:
         # No pass may repeat an op with an effect, so its results are taken as the batch's are.
         if op.has_effect or not self._from_batch.isdisjoint(op.inputs):
             self._from_batch.update(op.outputs)
-        elif op.name == BARRIER and tags.ROWS in str(op.location):
+        elif self._is_cut and op.name == BARRIER and tags.ROWS in str(op.location):
             self._from_batch.update(op.outputs)
             self._rows = op.outputs[0].shape[0]
             self._cut(op.outputs[0])
@@ -156,6 +173,7 @@ class Schedule:
                 not summed
                 or op in self.flow.splits
                 or list(rules.linear_inputs(op, summed)) != summed
+                or (self._waits and self._waits(op))
             ):
                 continue
             sums, time = [op.inputs[n] for n in summed], times[op.inputs[summed[0]]]

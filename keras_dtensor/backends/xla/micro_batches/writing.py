@@ -24,7 +24,7 @@ def write(schedule: Schedule, arguments: Sequence[Native]) -> list[Native]:
     given: dict[Need, Native] = {
         (x, None): native for x, native in zip(block.arguments, arguments, strict=True)
     }
-    outside = _Writer(schedule, Part(schedule.cut.pieces, schedule.cut.pieces, None), given)
+    outside = Writer(schedule, Part(schedule.cut.pieces, schedule.cut.pieces, None), given)
     for stage, following in itertools.zip_longest(schedule.stages, schedule.passes):
         outside.run((op, Split.whole(op)) for op in stage)
         if following and following.results:
@@ -40,12 +40,12 @@ def _write_pass(schedule: Schedule, one: Pass, outside: dict[Need, Native]) -> l
     }
 
     def add_part(part: Part, totals: Sequence[Native]) -> list[Native]:
-        writer = _Writer(schedule, part, dict(taken))
+        writer = Writer(schedule, part, dict(taken))
         writer.run(one.needs.in_order(schedule.block))
         triples = zip(totals, one.results, forms, strict=True)
         return [part.joined(total, writer.get(x, form), form) for total, x, form in triples]
 
-    start = [integer(0), *map(Part.nothing_yet, one.results, forms)]
+    start = [integer(0), *map(zeros, map(Part.total_type, one.results, forms))]
     end, kinds = pieces - pieces % step, [x.type for x in start]
     loop = stablehlo.WhileOp(kinds, start)
     test, body = (region.blocks.append(*kinds) for region in loop.regions)
@@ -65,7 +65,7 @@ def _write_pass(schedule: Schedule, one: Pass, outside: dict[Need, Native]) -> l
     ]
 
 
-class _Writer:
+class Writer:
     """Makes the ops of one block for one part. `made` has the values so far, in their forms."""
 
     def __init__(self, schedule: Schedule, part: Part, made: dict[Need, Native]) -> None:
@@ -157,7 +157,7 @@ class _Writer:
             forms = split.result_forms(op, block)
             inner = part._replace(first=native.arguments[len(own)]) if is_told else part
             with ir.InsertionPoint(native):
-                results = _Writer(self._schedule, inner, made)._block(block, flow, forms)
+                results = Writer(self._schedule, inner, made)._block(block, flow, forms)
                 end = "sdy.return" if op.name == MANUAL else "stablehlo.return"
                 ir.Operation.create(end, operands=results)
         return list(new.results)

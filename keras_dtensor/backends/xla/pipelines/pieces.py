@@ -1,0 +1,225 @@
+"""Writes a group of ops as a StableHLO module of its own, and compiles that for its mesh."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import hashlib
+import io
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import ml_dtypes
+import numpy as np
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import func, stablehlo
+from jax.interpreters import mlir
+
+from .... import cluster
+from ....sharding import Mesh
+from ...protocols import Batch, Sent, Spec
+from .. import _compat, arrays, constraints, debugging, hlo, settings, targets
+from ..micro_batches.forms import Form
+from ..micro_batches.parts import Part
+from ..micro_batches.schedule import Schedule
+from ..micro_batches.writing import Writer
+from .couriers import Devices
+from .grouping import Group, Item
+
+_DTYPES = (
+    *"?bBhHiIqQefdFD",
+    *(ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2),
+    *(ml_dtypes.int4, ml_dtypes.uint4),
+)
+_NUMBER = Spec((), np.dtype("int32"))
+# The attributes with which an op names functions.
+_CALLEES = "callee", "decomposition", "called_computations"
+
+
+class Workshop:
+    """What all the pieces of a step are made from. It holds the lowered step's MLIR."""
+
+    def __init__(self, lowered: jax.stages.Lowered, batch: Batch, devices: Devices) -> None:
+        self.module, self.batch, self.devices = lowered.compiler_ir(), batch, devices
+        self.callbacks = _compat.host_callbacks(lowered)
+        self.functions = ir.SymbolTable(self.module.operation)
+        every = (view.operation for view in self.module.body.operations)
+        self.meshes = [op for op in every if op.name == "sdy.mesh"]
+        with self.module.context:
+            self._dtypes = {str(mlir.dtype_to_ir_type(np.dtype(x))): np.dtype(x) for x in _DTYPES}
+        # For devices that only compile, stages with the same ops share one program.
+        self.alike: dict[object, jax.stages.Compiled] = {}
+
+    def spec(self, kind: Any) -> Spec:
+        return Spec(tuple(kind.shape), self._dtypes[str(kind.element_type)])
+
+
+class Source:
+    """A group's module, for micro-batches of `taken` pieces. `totals` has the totals' forms.
+
+    It takes a token, the number of the first piece, the inputs and the totals so far. It gives a
+    token, the outputs and the new totals.
+    """
+
+    def __init__(
+        self,
+        shop: Workshop,
+        schedule: Schedule,
+        group: Group,
+        taken: int,
+        totals: Mapping[Item, Form],
+    ) -> None:
+        self._shop, self._module = shop, ir.Module.create()
+        part, number = Part(schedule.cut.pieces, taken, None), mlir.dtype_to_ir_type(_NUMBER.dtype)
+        token = ir.RankedTensorType.get([], number)
+        inputs, outputs, sums = (
+            [type_of(item, part, totals) for item in items]
+            for items in (group.inputs, group.outputs, group.totals)
+        )
+        self.inputs, self.outputs = (list(map(shop.spec, x + sums)) for x in (inputs, outputs))
+        with ir.InsertionPoint(self._module.body):
+            for mesh in shop.meshes:
+                mesh.clone()
+            main = func.FuncOp("main", ([token, token, *inputs, *sums], [token, *outputs, *sums]))
+        with ir.InsertionPoint(main.add_entry_block()):
+            start, first, *given = main.arguments
+            part = part._replace(first=first)
+            made = {
+                (item.value, item.form): (
+                    stablehlo.convert(item.value.type, x) if item in totals else x
+                )
+                for item, x in zip(group.inputs, given, strict=False)
+            }
+            writer = Writer(schedule, part, made)
+            writer.run(dict.fromkeys((node.op, node.split) for node in group.nodes if node.op))
+            results = [writer.get(item.value, item.form) for item in group.outputs]
+            for item, total in zip(group.totals, given[len(inputs) :], strict=True):
+                results.append(
+                    part.joined(total, writer.get(item.value, totals[item]), totals[item])
+                )
+            func.ReturnOp([stablehlo.add(start, first), *results])
+        self._add_callees(main, set())
+
+    def _add_callees(self, function: Any, added: set[str]) -> None:
+        """Calls are inlined, but for those in a reduction, a sort and the like."""
+        found: list[str] = []
+
+        def visit(op: Any) -> Any:
+            if op.name in ("func.call", "stablehlo.composite", "stablehlo.custom_call"):
+                for named in (op.attributes[name] for name in _CALLEES if name in op.attributes):
+                    found.extend(
+                        x.value for x in (named if isinstance(named, ir.ArrayAttr) else [named])
+                    )
+            return ir.WalkResult.ADVANCE
+
+        function.operation.walk(visit)
+        for name in found:
+            if name not in added:
+                added.add(name)
+                callee = self._shop.functions[name].clone(ir.InsertionPoint(self._module.body))
+                self._add_callees(callee, added)
+
+    def code(self) -> bytes:
+        self._module.operation.write_bytecode(buffer := io.BytesIO())
+        return buffer.getvalue()
+
+    def digest(self) -> str:
+        """Of its ops, without the layers that they are for."""
+        return hashlib.sha256(str(self._module).encode()).hexdigest()
+
+
+def type_of(item: Item, part: Part, totals: Mapping[Item, Form]) -> Any:
+    if item in totals:
+        return Part.total_type(item.value, totals[item])
+    return part.type_of(item.value, item.form)
+
+
+def is_here(mesh: Mesh) -> bool:
+    return cluster.rank() in arrays.owners(mesh)
+
+
+class Piece:
+    """A compiled group. The last `totals` of its inputs and outputs are totals."""
+
+    def __init__(
+        self,
+        shop: Workshop,
+        source: Source,
+        mesh: Mesh,
+        inputs: Sequence[jax.sharding.Sharding],
+        outputs: Sequence[jax.sharding.Sharding | None],
+        donated: Collection[int],
+        totals: int,
+    ) -> None:
+        self._mesh, self._devices, self._on = mesh, shop.devices, arrays.sharding(mesh, ())
+        self.donated = {*donated, *range(len(inputs) - totals, len(inputs))}
+        pairs = zip(source.inputs, inputs, strict=True)
+        self.inputs = [jax.ShapeDtypeStruct(*spec, sharding=to) for spec, to in pairs]
+        self._totals = self.inputs[len(inputs) - totals :]
+        key = None
+        if targets.current.get():
+            specs = tuple(getattr(x, "spec", x) for x in (*inputs, *outputs))
+            key = source.digest(), mesh.sizes, specs, frozenset(self.donated)
+        self.is_copy = key in shop.alike
+        self.compiled = shop.alike.get(key) or self._compile(shop, source, outputs)
+        if key:
+            shop.alike[key] = self.compiled
+        self.outputs = [
+            jax.ShapeDtypeStruct(*spec, sharding=to or self._here(chosen))
+            for spec, to, chosen in zip(
+                source.outputs, outputs, self.compiled.output_shardings[1:], strict=True
+            )
+        ]
+        self._first = functools.cache(self._number)
+
+    def _compile(
+        self, shop: Workshop, source: Source, outputs: Sequence[jax.sharding.Sharding | None]
+    ) -> jax.stages.Compiled:
+        code, results = source.code(), [_NUMBER, *source.outputs]
+
+        def piece(*inputs: jax.Array) -> list[jax.Array]:
+            return list(_compat.call_stablehlo(code, inputs, results, shop.callbacks))
+
+        number = jax.ShapeDtypeStruct(*_NUMBER, sharding=self._on)
+        lowered = jax.jit(
+            piece,
+            donate_argnums=[2 + position for position in sorted(self.donated)],
+            out_shardings=[self._on, *outputs],
+            keep_unused=True,
+        ).lower(number, number, *self.inputs)
+        batch = dataclasses.replace(shop.batch, mesh=self._mesh)
+        constraints.apply(lowered, batch, self.inputs)
+        return settings.compiled(lowered, batch)
+
+    def _here(self, chosen: jax.sharding.Sharding) -> jax.sharding.Sharding:
+        return self._on.update(spec=chosen.spec) if self.is_copy else chosen
+
+    def _number(self, first: int) -> jax.Array:
+        own = [self._devices.filled(_NUMBER, d, first) for d in self._on.addressable_devices]
+        return jax.make_array_from_single_device_arrays((), self._on, own)
+
+    @functools.cached_property
+    def _zeros(self) -> Any:
+        kinds = self._totals
+        return jax.jit(
+            lambda token: [token + 1, *(jnp.zeros(x.shape, x.dtype) for x in kinds)],
+            out_shardings=[self._on, *(x.sharding for x in kinds)],
+        )
+
+    def run(self, first: int, inputs: list[jax.Array]) -> list[jax.Array]:
+        """Totals that are left out start at zero."""
+        if debugging.forbidden():
+            inputs = [jnp.copy(x) if n in self.donated else x for n, x in enumerate(inputs)]
+        with debugging.unchecked():
+            if len(inputs) < len(self.inputs):
+                inputs = inputs + self._devices.run(self._zeros, self._on)
+            return self._devices.run(self.compiled, self._on, self._first(first), *inputs)
+
+    @functools.cached_property
+    def text(self) -> str:
+        return self.compiled.as_text() or ""
+
+    def sent(self) -> list[Sent]:
+        return list(hlo.collectives(self.text, self._mesh))
