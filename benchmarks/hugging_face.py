@@ -78,8 +78,9 @@ def main():
         return measure(arguments.inside, arguments.processes)
     count = "--processes", str(arguments.processes)
     launcher = ["-m", "keras_dtensor", "launch", *count] if arguments.processes > 1 else []
-    # Other allocators keep what is freed, and would hide what is taken next.
-    environment = {"KERAS_BACKEND": "jax"} | os.environ | {"LD_PRELOAD": ""}
+    # Other allocators, such as oneDNN's pool, keep what is freed, and hide what is taken next.
+    plain = {"LD_PRELOAD": "", "TF_ENABLE_ONEDNN_OPTS": "0"}
+    environment = {"KERAS_BACKEND": "jax"} | os.environ | plain
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, *launcher, __file__, *count, "--inside", folder]
         subprocess.run(command, env=environment, stdout=sys.stderr, check=True)
