@@ -1,6 +1,7 @@
 """Turns a `Spread` into a distribution for a built model."""
 
 import math
+import os
 import pathlib
 import random
 import re
@@ -10,7 +11,7 @@ import keras
 import keras_dtensor as kd
 
 from .cases import Case, Spread
-from .models import LENGTH
+from .models import LENGTH, parts_of
 
 AXES = ("batch", "model", "other")
 OPTIONS = ("remat", "sequence_parallel", "saved_plan", "reversed_devices")
@@ -104,6 +105,17 @@ def with_context(spread: Spread, *_, **flags) -> kd.HybridParallel:
     return kd.HybridParallel(context=context, **sizes, **flags)
 
 
+def with_pipeline(spread: Spread, _, case: Case, **flags) -> kd.HybridParallel:
+    tags = {tag for part in parts_of(case.net) for tag in part.tags}
+    if "table" in tags and os.environ["KERAS_DTENSOR_ENGINE"] == "dtensor":  # the docs refuse it
+        return hybrid(spread, **flags)
+    rng, (stages, *others) = random.Random(spread.layouts), sorted(spread.mesh, reverse=True)
+    role = rng.choice(["data", "fsdp", "tensor", "expert", "context"])
+    sizes = {"data": 1, role: math.prod(others), "devices": math.prod(spread.mesh)}
+    pieces = rng.choice([1, 1, 2]) if stages > 1 else 1
+    return kd.HybridParallel(pipeline=stages, pipeline_pieces=pieces, **sizes, **flags)
+
+
 # Each takes the `Spread`, the model and the case.
 KINDS = {
     "data_parallel": lambda spread, *_, **flags: kd.DataParallel(mesh_of(spread), **flags),
@@ -115,13 +127,14 @@ KINDS = {
     "hybrid": hybrid,
     "experts": with_experts,
     "context": with_context,
+    "pipeline": with_pipeline,
     "auto": lambda spread, *_, **flags: kd.AutoParallel(mesh_of(spread), **flags),
     "auto_mesh": lambda spread, *_, **flags: kd.AutoParallel(
         objective="traffic", devices=math.prod(spread.mesh), **flags
     ),
 }
 WITH_RULES = ("drawn_layouts", "tensor_parallel")
-WITH_SEQUENCES = (*WITH_RULES, "hybrid", "experts", "context")
+WITH_SEQUENCES = (*WITH_RULES, "hybrid", "experts", "context", "pipeline")
 
 
 def make_distribution(spread: Spread, model: keras.Model, case: Case, batch, folder: pathlib.Path):

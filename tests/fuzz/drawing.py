@@ -31,7 +31,7 @@ CONFLICTS = [
     ("lora", "deepcopy clone"),
     ("clone", "own_step late_loss"),
     # What the docs refuse.
-    ("placed", "remat table"),
+    ("placed", "remat table pipeline"),
     ("table", "accumulation ema"),
     ("saved_plan", "scope"),
     ("inexact_parts", "table stateful_rnn"),

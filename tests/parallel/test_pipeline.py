@@ -84,7 +84,10 @@ def test_training_equals_one_device(sizes, stages, engine):
 
 
 def test_evaluating_predicting_and_calling_equal_one_device():
-    model, reference = kd.distribute(chain(), kd.HybridParallel(pipeline=2, micro_batches=3)), chain()
+    model, reference = (
+        kd.distribute(chain(), kd.HybridParallel(pipeline=2, micro_batches=3)),
+        chain(),
+    )
     assert_close(model(X[:3]), reference(X[:3]))
     assert_close(model.predict(X, 14, verbose=0), reference.predict(X, 14, verbose=0))
     assert_close(model.evaluate(X, Y, 19, verbose=0), reference.evaluate(X, Y, 19, verbose=0))
@@ -234,7 +237,9 @@ def test_a_scope_shards_over_the_stages_until_the_first_trace():
 def test_a_stage_holds_no_more_activations_for_more_micro_batches():
     def working(parts, pipeline=4):
         model, rows = chain(5, width=64), 64 * parts
-        distribution = kd.HybridParallel(1, pipeline=pipeline, micro_batches=parts, devices=pipeline)
+        distribution = kd.HybridParallel(
+            1, pipeline=pipeline, micro_batches=parts, devices=pipeline
+        )
         model.test_on_batch(normal(rows, 8), normal(rows, 4), distribution=distribution)
         model.train_on_batch(normal(rows, 8), normal(rows, 4))
         return kd.plan(model).compiled.working_bytes
@@ -247,7 +252,9 @@ def test_a_schedule_is_as_idle_as_it_must_be(stages, pieces, groups):
     shape, count = Shape(stages, pieces), stages * groups
     times = shape.timed(shape.turns(count))
     end = max(end for _, end in times.values())
-    assert 1 - 3 * pieces * count / end == pytest.approx((stages - 1) / (pieces * count + stages - 1))
+    assert 1 - 3 * pieces * count / end == pytest.approx(
+        (stages - 1) / (pieces * count + stages - 1)
+    )
     held = np.cumsum([1 if t.level < shape.depth - 1 else -1 for t in times if t.stage == 0])
     assert held.max() <= stages * pieces
 
