@@ -98,6 +98,8 @@ benchmarks: $(VENV)/.benchmarks $(CUDA)/.done
 	$(environment.cuda) $(BIN)/python benchmarks/hybrid.py
 	$(environment.cuda) $(BIN)/python benchmarks/experts.py
 	$(environment.cuda) $(BIN)/python benchmarks/context.py
+	$(environment.cuda) $(BIN)/python benchmarks/pipelines.py
+	$(environment.cuda) $(BIN)/python benchmarks/auto_sizes.py
 	$(BIN)/python benchmarks/embeddings.py
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/checkpoints.py

@@ -1,9 +1,8 @@
 """One long row under `HybridParallel(context=...)`, compiled for H100s. It needs no GPU."""
 
 import functools
-import pathlib
-import runpy
 
+import large_models
 from common import measured, print_groups, require, show
 
 GIB = 2**30
@@ -16,12 +15,7 @@ STEP, LEAST = 2**15, 2**19
 def llama(blocks, length, parts):
     import keras_dtensor as kd
 
-    kd.initialize(virtual_cpus=1)
-    make = runpy.run_path(f"{pathlib.Path(__file__).parents[1]}/examples/llama.py")["llama"]
-    with kd.weightless():
-        model, batch = make(blocks, *SHAPE, 1, length)
-        loss = kd.losses.SparseCategoricalCrossentropy(from_logits=True)
-        model.compile(model.optimizer, loss, weighted_metrics=[])
+    model, batch = large_models.llama(blocks, *SHAPE, 1, length)
     distribution = kd.HybridParallel(context=parts, devices=parts, remat=True)
     plan = kd.plan(model, distribution, batch, compile_for="h100")
     step = plan.compiled

@@ -6,34 +6,15 @@ import re
 import statistics
 import time
 
+import compiled_time
 import numpy as np
 from common import DEVICES, device_parts, measured, print_groups, require, show, stock_devices
+from large_models import GIB, QWEN3_30B, qwen, qwen3_30b
 
-GIB = 2**30
-# The vocabulary, blocks, query heads, width, hidden units of an expert, experts, and how many of
-# those a token gets.
+# The sizes are those of `qwen`.
 SMALL, SMALL_BATCH = (1000, 2, 4, 256, 512, 32, 2), (16, 128)
 ON_A_GPU, GPU_BATCH = (32000, 2, 16, 2048, 768, 64, 4), (4, 2048)
-LARGE, GPUS, TOKENS = (151936, 48, 32, 2048, 768, 128, 8), 16, 4096
-
-
-def qwen(vocabulary, blocks, heads, width, units, experts, top_k, **more):
-    from keras_hub import models
-
-    backbone = models.Qwen3MoeBackbone(
-        vocabulary_size=vocabulary,
-        num_layers=blocks,
-        num_query_heads=heads,
-        num_key_value_heads=4,
-        hidden_dim=width,
-        intermediate_dim=3 * width,
-        moe_intermediate_dim=units,
-        num_experts=experts,
-        top_k=top_k,
-        norm_top_k_prob=True,
-        **{"head_dim": width // heads, **more},
-    )
-    return models.Qwen3MoeCausalLM(backbone)
+LARGE, GPUS, TOKENS = QWEN3_30B, 16, 4096
 
 
 def speed(contender, is_skewed, on_a_gpu=False):
@@ -76,20 +57,11 @@ def speed(contender, is_skewed, on_a_gpu=False):
 
 def large(blocks):
     """Qwen3-30B-A3B's shape, with one row a device."""
-    import keras
-
     import keras_dtensor as kd
 
-    kd.initialize(virtual_cpus=1)
-    vocabulary, _, heads, width, units, experts, top_k = LARGE
-    ids, mask = (keras.KerasTensor((GPUS, TOKENS), dtype) for dtype in ("int32", "bool"))
-    with kd.weightless():
-        sizes = vocabulary, blocks, heads, width, units, experts, top_k
-        model = qwen(*sizes, head_dim=128, dtype="mixed_bfloat16")
-        loss = kd.losses.SparseCategoricalCrossentropy(from_logits=True)
-        model.compile(keras.optimizers.AdamW(), loss, weighted_metrics=[])
+    *_, width, units, experts, top_k = LARGE
+    model, batch = qwen3_30b(blocks, GPUS, TOKENS)
     distribution = kd.HybridParallel(expert=GPUS, devices=GPUS, remat=True)
-    batch = {"token_ids": ids, "padding_mask": mask}, ids
     plan = kd.plan(model, distribution, batch, compile_for="h100")
     step, stacks = plan.compiled, [p for p in plan.placements if "expert_feedforward" in p.path]
     require({p.layout.axes[0] for p in stacks} == {"expert"}, "the experts are not split")
@@ -104,15 +76,9 @@ def large(blocks):
 
 def expert_flops(text):
     """Of one round, on one device: the compiled products that come of the experts' einsums."""
-    found = re.findall(r"(%[\w.-]+) = \(?\w+\[([\d,]+)\]", text)
-    shapes, total = {name: list(map(int, sizes.split(","))) for name, sizes in found}, 0
-    for line in text.splitlines():
-        if re.search(r" dot\(|__cublas", line) and re.search("aetd,aedh|aeth,aehd", line):
-            result, left = re.findall(r"%[\w.-]+", line)[:2]
-            summed = re.search(r"lhs_contracting_dim\w*\W+([\d\",]+)", line)[1]
-            sizes = [shapes[left][int(d)] for d in re.findall(r"\d+", summed)]
-            total += 2 * math.prod(shapes[result]) * math.prod(sizes)
-    return total
+    shapes = compiled_time.shapes_in(text)
+    own = (line for line in text.splitlines() if re.search("aetd,aedh|aeth,aehd", line))
+    return sum(compiled_time.flops(line, shapes) for line in own)
 
 
 def ratio_of_speeds(count, *setting):

@@ -1,11 +1,10 @@
 """`HybridParallel` and `micro_batches`. All but `speed` is compiled for H100s, and needs no GPU."""
 
 import math
-import pathlib
-import runpy
 import statistics
 import time
 
+import large_models
 import numpy as np
 from common import (
     DEVICES,
@@ -110,12 +109,7 @@ def traffic(name):
 def llama(sizes, rows, options):
     import keras_dtensor as kd
 
-    kd.initialize(virtual_cpus=1)
-    make = runpy.run_path(f"{pathlib.Path(__file__).parents[1]}/examples/llama.py")["llama"]
-    with kd.weightless():
-        model, batch = make(*sizes, rows, 8192)
-        loss = kd.losses.SparseCategoricalCrossentropy(from_logits=True)
-        model.compile(model.optimizer, loss, weighted_metrics=[])
+    model, batch = large_models.llama(*sizes, rows, 8192)
     plan = kd.plan(model, kd.HybridParallel(data=1, **options), batch, compile_for="h100")
     step, weights = plan.compiled, [p for p in plan.placements if p.role == "weight"]
     matrices = (p for p in weights if len(p.shape) > 1)

@@ -6,6 +6,7 @@ The real thing groups the tokens by device, which the planner has yet to choose,
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 from keras import ops
 
@@ -24,6 +25,13 @@ class Heads(fusing.Noting):
     def __init__(self, devices: int, fuses: bool | None) -> None:
         super().__init__(fuses)
         self._devices = devices
+        # Into how many chunks a device cuts a share of the last head's tokens, and how many here.
+        self._count: Callable[[float], int] = lambda _: 1
+        self._taken = 1
+
+    def growth(self, share: float) -> float:
+        """How many times the part that is traced a chunk is, if it is cut from this `share`."""
+        return self._taken / self._count(share)
 
     def total(
         self, trace: Trace, head: Head, labels: Tensor, weights: Tensor, chunks: int | None
@@ -31,7 +39,10 @@ class Heads(fusing.Noting):
         rows, units = (*labels.shape, 1)[0], head.hidden.shape[-1]
         classes = head.kernel.shape[0 if head.tied else 1]
         tokens = math.prod(labels.shape) // rows
-        count = chunks or heads.usual_chunks(-(-rows // self._devices) * tokens, units, classes)
+        self._count = lambda share: (
+            chunks or heads.usual_chunks(round(share * rows * tokens), units, classes)
+        )
+        count = self._taken = self._count(-(-rows // self._devices) / rows)
         size = -(-tokens // count)  # each row is cut, so that the planner can follow the rows
         hidden = ops.reshape(ops.cast(head.hidden, head.dtype), (rows, tokens, units))[:, :size]
         labels, weights = (ops.reshape(x, (rows, tokens))[:, :size] for x in (labels, weights))

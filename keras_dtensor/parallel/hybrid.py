@@ -12,14 +12,10 @@ import keras
 
 from .. import backends
 from ..sharding import Axes, Layout, LayoutError, LayoutMap, Mesh, Plan, records
+from ..sharding.hybrid import AXES
 from ..sharding.stages import Pipelined
 from . import tensor as tensor_parallel
 from .distributions import Choice, Distribution, ModelParallel, Weight
-
-# Each role's mesh axis, outermost first.
-AXES = dict(
-    zip(records.ROLES, ("pipeline", "batch", "fsdp", "expert", "context", "model"), strict=True)
-)
 
 
 class HybridParallel(ModelParallel):

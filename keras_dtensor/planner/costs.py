@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ..backends.passes.graph import Kind
 from ..sharding.estimate import Collective
+from . import links
 from .dataflow import FUSED, Node, Use, Value
 from .folding import SUMMED, SUMMING, UNSUMMED, Flow, Spans, Unit
 from .options import Option, Options, at, find, parts
@@ -58,9 +59,8 @@ class Costs:
         grid = self._grid = options.grid
         self._batch, self._model = grid.batch, grid.model
         self._b, self._m = grid.parts(grid.batch), grid.parts(grid.model)
-        by_rows = _row_parts(options.problem, grid.parts(grid.batch_axes))
-        self._row_parts = by_rows * grid.parts(grid.context)
-        own_rows = round((options.problem.rows or 1) / by_rows)
+        self._row_parts = _row_parts(options.problem, grid.parts(grid.batch_axes))
+        own_rows = round((options.problem.rows or 1) / self._row_parts)
         self._parts = min(options.problem.parts, own_rows)
 
         # Whether gradients stay whole until an all-reduce at their deadline, which copies them.
@@ -185,8 +185,7 @@ class Costs:
         members, count = self._grid.parts(axes), count * self._parts
         if members == 1:
             return
-        rounds = {"all-reduce": 2, "all-to-all": 1 / members}.get(op, 1)
-        sent = count * size * rounds * (members - 1) / members
+        sent = links.sent(op, members, count * size)
         bandwidth, latency = self._link(axes)
         seconds = sent / bandwidth + (0 if combined else count * latency)
         column.seconds += seconds

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -33,6 +33,8 @@ class Weight(NamedTuple):
     slot_bytes: int
     vocabulary: int | None
     fixed: Storage | None = None
+    # Whether its first dimension numbers experts.
+    is_stack: bool = False
 
 
 @dataclass(frozen=True)
@@ -55,24 +57,24 @@ class Problem:
     constrains: bool = True
     # How many micro-batches hold their activations in turn.
     parts: int = 1
+    # For a device's share of the tokens, by how much the fused loss's chunk of them is larger.
+    chunk_growth: Callable[[float], float] | None = None
 
 
 @dataclass(frozen=True)
 class Grid:
     """A mesh as the planner sees it: axes that split the batch, and the others as one.
 
-    Those that are `idle` split stored weights, and no work. Those of the `context` split each
-    row's tokens, and count among the batch's.
+    Those that are `idle` split stored weights, and no work.
     """
 
     mesh: Mesh
     batch_axes: tuple[str, ...]
     idle: tuple[str, ...] = ()
-    context: tuple[str, ...] = ()
 
     @property
     def batch(self) -> tuple[str, ...]:
-        return tuple(name for name in self.batch_axes + self.context if self.mesh.shape[name] > 1)
+        return tuple(name for name in self.batch_axes if self.mesh.shape[name] > 1)
 
     @property
     def storing(self) -> tuple[str, ...]:

@@ -31,7 +31,7 @@ class Segments:
         numbers = {name: number for number, name in enumerate(self.marks)}
         self.costs = np.zeros(len(self.marks) + 1)
         # For each tensor, the first and the last segment whose forward pass has it.
-        self._spans: dict[int, list[int]] = {}
+        self.spans: dict[int, list[int]] = {}
         activations, segment, is_backward = set(graph.batch), 0, False
         for op in ops:
             if op.note:
@@ -41,21 +41,21 @@ class Segments:
             self.costs[segment] += _cost(graph, op) * (1 + repeats)
             if not is_backward:
                 for number in (*op.inputs, *op.outputs):
-                    self._spans.setdefault(number, [segment, segment])[1] = segment
+                    self.spans.setdefault(number, [segment, segment])[1] = segment
                 if not activations.isdisjoint(op.inputs):
                     activations.update(op.outputs)
                 segment += op.note is not None
         changes = np.zeros(len(self.costs))
-        for number in activations.intersection(self._spans).difference(graph.batch):
-            changes[self._spans[number][0]] += graph.tensors[number].bytes
-            changes[self._spans[number][1]] -= graph.tensors[number].bytes
+        for number in activations.intersection(self.spans).difference(graph.batch):
+            changes[self.spans[number][0]] += graph.tensors[number].bytes
+            changes[self.spans[number][1]] -= graph.tensors[number].bytes
         # The bytes that cross the end of each segment.
         self.widths = np.cumsum(changes)
 
     def of_weights(self) -> dict[str, int]:
         """Where each is first used."""
-        used = (weight for weight in self._problem.weights if weight.tensor in self._spans)
-        return {weight.key: self._spans[weight.tensor][0] for weight in used}
+        used = (weight for weight in self._problem.weights if weight.tensor in self.spans)
+        return {weight.key: self.spans[weight.tensor][0] for weight in used}
 
     def of_calls(self) -> Iterator[tuple[str, int]]:
         """A call whose result is not used, such as a fused loss's head, goes with the next."""
@@ -70,7 +70,7 @@ class Segments:
     def ends(self, count: int) -> list[int]:
         """The last segment of each piece but the last. A small model may have too few."""
         share = self.costs.sum() / count
-        places = [n for n in range(len(self.marks)) if self.costs[: n + 1].sum() < count * share]
+        places = np.flatnonzero(np.cumsum(self.costs[::-1])[-2::-1]).tolist()
         inside = self._inside_blocks(_WHOLE_BLOCK * share)
         if len(between := [n for n in places if n not in inside]) >= count - 1:
             places = between

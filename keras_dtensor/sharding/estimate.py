@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from .compiled import CompiledCollective, CompiledStep
+from .hybrid import Candidate, Sizes
 from .sizes import show_bytes
 
 COMPILER = "compiler"
@@ -31,7 +32,8 @@ class Estimate:
 
     `compiled_memory` and `compiled_collectives` are the compiler's own, once a step is compiled.
     If none was estimated, the profile is `COMPILER`, and `memory` and `collectives` repeat them.
-    `repeated` describes the work that several devices will do alike.
+    `repeated` describes the work that several devices will do alike. `AutoParallel` adds the sizes
+    `nearest` to its choice, and the best `runners_up` on other meshes.
     """
 
     profile: str
@@ -41,6 +43,8 @@ class Estimate:
     compiled_memory: int | None = None
     repeated: tuple[str, ...] = ()
     compiled_collectives: tuple[CompiledCollective, ...] | None = None
+    nearest: Sizes | None = None
+    runners_up: tuple[Candidate, ...] = ()
 
     @classmethod
     def of(cls, step: CompiledStep, estimate: Estimate | None) -> Estimate | None:
@@ -84,4 +88,10 @@ class Estimate:
             f"Estimated bytes sent per device and step: {show_bytes(self.traffic_bytes)}",
             *(f"  {what}: {show_bytes(size)}" for what, size in sent.most_common()),
             f"Estimated step time: {self.step_seconds * 1e3:,.1f} ms (profile {self.profile})",
+            *([f"The nearest sizes: {self.nearest}"] if self.nearest else []),
+            *(["Runners-up:"] if self.runners_up else []),
+            *(
+                f"  {sizes}: {seconds * 1e3:,.1f} ms, {show_bytes(size)}"
+                for sizes, seconds, size in self.runners_up
+            ),
         ]

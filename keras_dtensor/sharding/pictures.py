@@ -13,10 +13,12 @@ import jinja2
 
 from .axes import Axes, names_in, show_axes
 from .mesh import Mesh
+from .schedules import Shape
 from .sizes import show_bytes
 
 # A larger mesh is described in words alone.
 MAX_DRAWN_DEVICES = 1024
+MAX_DRAWN_TURNS = 8192
 
 
 class Tile(NamedTuple):
@@ -54,6 +56,29 @@ def _draw(axes: Axes, mesh: Mesh) -> Drawing | None:
     return Drawing(math.prod(parts[len(parts) > 1 :]), tiles)
 
 
+class Bar(NamedTuple):
+    """One turn of a stage. Its place and its width are in percent of the step."""
+
+    left: float
+    width: float
+    micro_batch: int
+    piece: int
+    kind: str
+
+
+def _draw_schedule(shape: Shape, micro_batches: int) -> list[list[Bar]] | None:
+    """A row for each stage."""
+    if 2 * shape.depth * micro_batches > MAX_DRAWN_TURNS:
+        return None
+    times, rows = shape.timed(shape.turns(micro_batches)), collections.defaultdict(list)
+    scale, last = 100 / max(end for _, end in times.values()), shape.depth - 1
+    for (stage, level, number), (start, end) in times.items():
+        kind = "forward" if level < last else "backward" if level > last else "both"
+        bar = Bar(start * scale, (end - start) * scale, number, last - abs(last - level), kind)
+        rows[stage].append(bar)
+    return [rows[stage] for stage in range(shape.stages)]
+
+
 def _draw_mesh(mesh: Mesh) -> Drawing | None:
     drawing = _draw(mesh.axis_names, mesh)
     return drawing and drawing._replace(columns=mesh.sizes[-1])
@@ -68,6 +93,7 @@ def macros() -> Any:
         "size": show_bytes,
         "draw": _draw,
         "draw_mesh": _draw_mesh,
+        "draw_schedule": _draw_schedule,
     }
     source = importlib.resources.files(__package__).joinpath("pictures.html").read_text("utf-8")
     return environment.from_string(source).module

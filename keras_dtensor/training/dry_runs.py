@@ -12,8 +12,9 @@ import numpy as np
 from .. import _compat, backends
 from ..backends.aliases import ArrayLike, DistributionLike, Tree
 from ..data import ragged, trees
-from ..parallel import pipeline, planning, tensor
+from ..parallel import planning
 from ..parallel.auto import distribution as automatic
+from ..parallel.auto import sizes
 from ..parallel.auto.distribution import AutoParallel
 from ..parallel.distributions import resolve
 from ..planner.problem import Problem
@@ -91,13 +92,8 @@ def plan(
     costs = automatic.profile_for(gpu if profile is None else profile)
     with targets.as_on(gpu, found.mesh.size, costs):
         problem = _trace(model, given, found)
-        if found.options.finds_layouts:
-            found = tensor.derived(found, walk(model), tensor.splits(found, problem, True))
-        if found.options.finds_stages:
-            found = pipeline.staged(found, walk(model), pipeline.cut(found, problem, chosen.remat))
-        if chosen.remat:
-            found = found.with_remat(automatic.blocks_of(problem))
-        found = automatic.estimated(found, problem, costs)
+        found = sizes.completed(found, walk(model), problem, chosen.remat)
+        found = sizes.estimated(found, problem, costs)
         return targets.compiled(model, found, given, chosen._is_default) if gpu else found
 
 
@@ -111,14 +107,16 @@ def _automatic(model: keras.Model, auto: AutoParallel, given: Given, gpu: str | 
     own = automatic.own_plans(auto, walk(model), backends.current().engines[0])[0]
     with targets.as_on(gpu, auto.mesh.size, auto.profile):
         problem = _trace(model, given, dataclasses.replace(own, options=auto._options()))
-        chooser = automatic.Chooser(auto, walk(model), problem, limit)
+        chooser = sizes.Contest(auto, walk(model), problem, limit)
         found = chooser.best(checked=gpu is not None)
         while True:
-            if auto.remat:
-                found = found.with_remat(automatic.blocks_of(problem))
-                found = automatic.estimated(found, problem, auto.profile)
-            if gpu:
-                found = targets.compiled(model, found, given, auto._is_default)
+            try:
+                found = targets.compiled(model, found, given, auto._is_default) if gpu else found
+            except micro_batches.Indivisible:
+                if (other := chooser.without_parts()) is None:
+                    raise
+                found = other
+                continue
             needed = found.compiled and found.compiled.memory_bytes
             if not needed or needed <= limit:
                 return found

@@ -14,6 +14,10 @@ from ..variables.structure import Structure
 from .accumulating import Accumulation
 
 
+class Indivisible(LayoutError):
+    """A step can't give the whole batch's numbers in micro-batches."""
+
+
 def count_of(plan: Plan) -> int:
     """How many micro-batches hold their activations in turn."""
     saves = plan.engine == "xla" or not plan.options.exact_micro_batches
@@ -63,7 +67,7 @@ class MicroBatches:
         """Only a batch that the devices divide is refused, so that no epoch ends in an error."""
         where = layer or "the loss, a metric or the step"
         if self._training and (self._batch.rows or 0) % self._batch.parts == 0:
-            raise LayoutError(
+            raise Indivisible(
                 f"micro_batches={self._count} can't give the whole batch's numbers: in {where}, "
                 "rows meet other than in a sum that the loss is linear in. Pass "
                 "exact_micro_batches=False to take such statistics in each part, as gradient "

@@ -24,6 +24,7 @@ from ..variables import scopes
 from ..variables.structure import walk
 from . import compiler, retracing
 from .compiler import Compiled, Given, Task
+from .micro_batches import Indivisible
 from .state import ModelState, uninterrupted
 
 _SESSION = "_dtensor_session"
@@ -196,6 +197,10 @@ class Session:
             try:
                 with state.policy(state.structure, state.distribution).scope():  # for new variables
                     return compiler.compile_step(state.running_plan, state.structure, given)
+            except Indivisible:
+                if not state.drop_parts():
+                    raise
+                self._plan_again()
             except EngineError as error:
                 if state.engine == last:
                     raise

@@ -151,7 +151,8 @@ class ModelState:
         replanner = self._replanner_of(auto) or Replanner(auto)
         if is_due := replanner.is_due(self.structure, step, arrays):
             laid_out = replanner.laid_out(self.structure, self.engine)
-            problem = self.trace_step(given, laid_out, micro_batches.count_of(self.plan))
+            asked = dataclasses.replace(self.plan, options=auto._options())
+            problem = self.trace_step(given, laid_out, micro_batches.count_of(asked))
             replanner.start(walk(self.model), step, arrays, problem)
             self._replanner = replanner
         return is_due
@@ -163,6 +164,11 @@ class ModelState:
             return replanner is not None
         self.plan = dataclasses.replace(self.plan, estimate=replanner.estimate)
         return False
+
+    def drop_parts(self) -> bool:
+        """Returns whether the step's micro-batches were a planner's idea, and it has another."""
+        replanner = self._replanner_of(self.distribution)
+        return replanner is not None and replanner.without_parts()
 
     def _replanner_of(self, distribution: Distribution) -> Replanner | None:
         return self._replanner if self._replanner and self._replanner.serves(distribution) else None

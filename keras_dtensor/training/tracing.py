@@ -21,7 +21,7 @@ from ..context import Interceptor, Output
 from ..data import trees
 from ..experts import Mixtures
 from ..losses import stand_ins as loss_stand_ins
-from ..parallel import planning
+from ..parallel import experts, planning
 from ..planner.problem import Problem, Weight
 from ..sharding import Layout, Mesh
 from ..sharding.records import layer_of
@@ -100,11 +100,13 @@ def trace_step(
             tuple(gradients[id(entry.variable)]),
             slots[id(entry.variable)],
             planning.vocabulary_dimension(entry.variable, entry.layers),
+            is_stack=experts.is_stack(entry.variable, entry.layers),
         )
         for entry, cell in zip(structure.entries, cells, strict=True)
         if entry.role == "weight"
     ]
-    return Problem(graph, batch.rows, weights, marker.paths, others, engine, {}, parts=parts)
+    about = graph, batch.rows, weights, marker.paths, others, engine
+    return Problem(*about, {}, parts=parts, chunk_growth=heads.growth)
 
 
 class _Marker(Interceptor):

@@ -179,6 +179,8 @@ class _Gathers:
         self._gradients: set[Key] = set()
         # For each such value: the split one, and the ops from there, its mark first.
         self._recipes: dict[Key, tuple[Key, list[Op]]] = {}
+        # The split sequence that was last gathered again, and what was made of it.
+        self._latest: tuple[Key, collections.ChainMap[Key, Tensor]] = None, collections.ChainMap()
 
     def follows(self, op: Op, is_backward: bool) -> bool:
         """Take note of an op. Returns whether it gives such a value."""
@@ -214,9 +216,14 @@ class _Gathers:
             if any(inner.outputs[0] in recomputed for inner in ops):
                 continue
             name = ops[0].note and ops[0].note.name
-            given[gradient], split = barrier(name, [given[gradient], self._values[root]])
-            fresh = collections.ChainMap({root: split}, self._values)
-            for inner in ops:
+            # The products that read one sequence, such as three projections, share its gather.
+            if name != GATHER_SEQUENCE or self._latest[0] != root:
+                given[gradient], split = barrier(name, [given[gradient], self._values[root]])
+                fresh = collections.ChainMap({root: split}, self._values)
+                self._latest = (root, fresh) if name == GATHER_SEQUENCE else self._latest
+            else:
+                fresh = self._latest[1]
+            for inner in (inner for inner in ops if inner.outputs[0] not in fresh.maps[0]):
                 results = self._apply(inner.native, [fresh[source] for source in inner.inputs])
                 fresh.update(zip(inner.outputs, results, strict=True))
             given[position] = fresh[key]

@@ -23,29 +23,42 @@ _ARRAY = re.compile(r"([a-z]+)(\d*)(\w*)\[([\d,]*)\]")
 _KINDS = {"f": "float", "bf": "bfloat", "s": "int", "u": "uint", "c": "complex", "pred": "bool"}
 
 
-def collectives(text: str, mesh: Mesh) -> Iterator[Sent]:
-    """Every branch counts, and a loop counts once if its length is not known."""
+def parsed(text: str) -> dict[str, dict[str, re.Match[str]]]:
+    """Each computation's instructions, by their names."""
     computations: dict[str, dict[str, re.Match[str]]] = {}
     for line in text.split("\n"):
         if found := HEADER.match(line):
             current = computations[found[1]] = {}
         elif found := INSTRUCTION.match(line):
             current[found[2]] = found
+    return computations
+
+
+def trip_count(line: str) -> int | None:
+    found = re.search(r'"known_trip_count":\{"n":"(\d+)"', line)
+    return int(found[1]) if found else None
+
+
+def collectives(text: str, mesh: Mesh) -> Iterator[Sent]:
+    """Every branch counts, and a loop counts once if its length is not known."""
+    computations = parsed(text)
     runs: collections.Counter[str] = collections.Counter()
     for name in reversed(computations):  # XLA prints a computation before its callers
         times = runs[name] or 1
         for found in computations[name].values():
-            trips = re.search(r'"known_trip_count":\{"n":"(\d+)"', found.string)
+            trips = trip_count(found.string) or 1
             for callee in NAME.findall(found.string, found.end()):
-                runs[callee] += times * (int(trips[1]) if trips else 1)
-            if started := _STARTS.fullmatch(found[4]):
-                yield from _sent(started[1], found, computations[name], times, mesh)
+                runs[callee] += times * trips
+            yield from sent_by(found, computations[name], times, mesh)
 
 
-def _sent(
-    op: str, found: re.Match[str], known: dict[str, re.Match[str]], times: int, mesh: Mesh
+def sent_by(
+    found: re.Match[str], known: dict[str, re.Match[str]], times: int, mesh: Mesh
 ) -> Iterator[Sent]:
-    groups = _groups(found.string, mesh.size)
+    """Nothing, unless the instruction is a collective."""
+    if not (started := _STARTS.fullmatch(found[4])):
+        return
+    op, groups = started[1], _groups(found.string, mesh.size)
     if not groups or (n := len(groups[0])) == 1:  # a fence has no peers
         return
     places = np.unravel_index(np.array(groups), mesh.sizes)

@@ -19,7 +19,6 @@ from ...variables import annotating
 from ...variables.structure import Structure
 from ...variables.variable import OWN_AXES
 from .. import planning
-from ..context import Split
 from ..distributions import Choice, Distribution, FullySharded, ModelParallel, Planned, Weight
 
 if TYPE_CHECKING:
@@ -34,11 +33,11 @@ MIN_UNEVEN_ROWS = 8
 class AutoParallel(FullySharded):
     """Picks the mesh's shape and every layout from the traced step, when the model first runs.
 
-    Until then all is fully sharded. Annotations are kept. Activations are recomputed if nothing
-    else fits.
+    It weighs all the sizes of `HybridParallel`, with micro-batches and recomputation, unless a mesh
+    or any layout is given. Until then all is fully sharded. Annotations are kept.
 
     Args:
-        mesh: A `Mesh` whose shape is kept. By default the planner picks one of two axes.
+        mesh: A `Mesh` whose shape is kept. By default the planner picks one.
         memory_limit: Per device: bytes, or text such as "40GiB". By default what a device has.
         layout_map: A `LayoutMap` of layouts that are kept.
         objective: What to minimise within the limit: "time" or "traffic".
@@ -46,6 +45,7 @@ class AutoParallel(FullySharded):
         devices: How many devices to plan for, if there is no mesh. By default all.
         remat: Whether the backward pass recomputes what lies inside each of the model's blocks.
         micro_batches: In how many parts a step works through its batch. It still updates once.
+            With 1, the planner may take more.
         exact_micro_batches: With `False`, each part has its own statistics over rows, as in
             gradient accumulation.
 
@@ -171,10 +171,6 @@ def own_plans(auto: AutoParallel, structure: Structure, engine: str) -> list[Pla
 
 def estimated(plan: Plan, problem: Problem, profile: DeviceProfile) -> Plan:
     """A plan that the planner did not make, with what it is expected to cost."""
-    if plan.stages:
-        return dataclasses.replace(plan, estimate=None, compiled=None)
-    if problem.rows == 1 and Split.of(plan).axes:  # it knows the tokens only by their rows
-        return dataclasses.replace(plan, estimate=None, compiled=None)
     fixed = _constrained(problem, plan, plan.placements)
     # Only with sequence parallelism does the step lay out outputs that the plan does not list.
     fixed = dataclasses.replace(fixed, whole=True, constrains=plan.options.sequence_parallel)
@@ -190,7 +186,7 @@ def estimated(plan: Plan, problem: Problem, profile: DeviceProfile) -> Plan:
 
 def _grids_of(plan: Plan) -> list[Grid]:
     """Of axes that split different dimensions of the weights, an op is taken to use one set."""
-    grid = Grid(plan.mesh, plan.batch_axes, context=Split.of(plan).axes)
+    grid = Grid(plan.mesh, plan.batch_axes)
     others = grid.model
     used = [p.layout.axes for p in plan.placements] + [axes for _, axes in plan.outputs]
     sets = dict.fromkeys(frozenset(names_in(axis)) & set(others) for axes in used for axis in axes)
@@ -222,20 +218,24 @@ class Chooser:
         # Every mesh has the same annotations.
         fixed = [p for p in first.placements if _is_the_users(p)]
         constrained = _constrained(problem, first, fixed)
-        self._fixed = {p.key for p in fixed}
-        self._search = _search(constrained, self._grids(bool(fixed or first.outputs)), auto.profile)
+        self._fixed, self.has_fixed = {p.key for p in fixed}, bool(fixed or first.outputs)
+        self._search = _search(constrained, self._grids(self.has_fixed), auto.profile)
         self._last: Solution | None = None
         self._limits: Limits = {}
         self._attempts = 0
 
-    def best(self, checked: bool) -> Plan:
+    def fitting(self, checked: bool) -> Plan | None:
         """`checked` says that the compiler's figure will be held against the limit."""
-        budget = self.limit * (self.DOUBT if checked else 1)
-        found = self._search.best(self._auto.objective, budget)
-        if found is None:
-            found, self._attempts = self._search.smallest(), self.ATTEMPTS
-            if found.estimate.memory_bytes > budget * (self.DOUBT if checked else 1):
-                raise self._refusal(found, f"about {show_bytes(found.estimate.memory_bytes)}")
+        found = self._search.best(self._auto.objective, self.limit * self.DOUBT**checked)
+        return found and self._plan(found)
+
+    def best(self, checked: bool) -> Plan:
+        """If none is expected to fit, the smallest, unless that is hopeless."""
+        if plan := self.fitting(checked):
+            return plan
+        found, self._attempts = self._search.smallest(), self.ATTEMPTS
+        if found.estimate.memory_bytes > self.limit * self.DOUBT ** (2 * checked):
+            raise self._refusal(found, f"about {show_bytes(found.estimate.memory_bytes)}")
         return self._plan(found)
 
     def smaller(self, needed: int) -> Plan:

@@ -16,7 +16,8 @@ from ...variables.structure import Structure
 from ...variables.variable import shape_of
 from ..distributions import Distribution, Planned
 from . import distribution
-from .distribution import AutoParallel, Chooser
+from .distribution import AutoParallel
+from .sizes import Contest
 
 # The steps that a plan can be made for. One for a later step replaces one for an earlier.
 STEPS = ("predict", "test", "train")
@@ -29,7 +30,7 @@ class Replanner:
         self.auto, self._settings = auto, auto._settings()
         self._plan: Plan | None = None
         self._policy: Distribution = auto
-        self._chooser: Chooser | None = None
+        self._chooser: Contest | None = None
         self._model: Hashable = None
         self._step, self._size = STEPS[0], 0
 
@@ -59,7 +60,7 @@ class Replanner:
         self, structure: Structure, step: str, arrays: Sequence[Any], problem: Problem
     ) -> None:
         limit = min(cluster.exchange("the memory limit", self.auto._limit()))
-        chooser = Chooser(self.auto, structure, problem, limit)
+        chooser = Contest(self.auto, structure, problem, limit)
         self._adopt(chooser.best(checked=problem.engine == "xla"))
         self._chooser, self._model = chooser, _identity(structure)
         self._step, self._size = step, _size(arrays)
@@ -80,6 +81,12 @@ class Replanner:
             estimate = dataclasses.replace(estimate, compiled_memory=needed)
             self._keep(dataclasses.replace(self._plan, estimate=estimate))
         return False
+
+    def without_parts(self) -> bool:
+        """Returns whether the micro-batches were the planner's idea, and it has another."""
+        if plan := self._chooser and self._chooser.without_parts():
+            self._adopt(plan)
+        return bool(plan)
 
     def _adopt(self, plan: Plan) -> None:
         if cluster.size() > 1:  # unlike processors may round a tie differently

@@ -68,7 +68,7 @@ class Pipeline(Program):
                 targets += [for_host(self._stages.home, len(x.shape)) for x in outputs]
                 built = Builder(shop, block, arguments, targets, batch.cut)
         self.replicated.update(built.notes)
-        self._routine, numbers = built.routine(), {key: n for n, key in enumerate(built.arguments)}
+        self.routine, numbers = built.routine(), {key: n for n, key in enumerate(built.arguments)}
         # For each array of the batch on each mesh: its number, its padded spec and its layout.
         self._fed = {
             slot: (numbers[slot[0]] - len(self._state), specs[numbers[slot[0]]], layout)
@@ -90,7 +90,7 @@ class Pipeline(Program):
             *(x[1:] for x in self._fed.values()),
         ):
             held[layout.mesh] += figures.share(spec, layout)
-        peaks = figures.peaks(self._routine, held)
+        peaks = figures.peaks(self.routine, held)
         return max(
             ([n, n - held[mesh]] for mesh, n in peaks.items() if is_here(mesh)), default=[0, 0]
         )
@@ -105,10 +105,10 @@ class Pipeline(Program):
         return self._memory[1]
 
     def listing(self) -> Listing:
-        runs = [x for x in self._routine.actions if isinstance(x, Run)]
+        runs = [x for x in self.routine.actions if isinstance(x, Run)]
         main = collections.Counter(x.section for x in runs).most_common(1)
         turns: list[Turn] = [x.turn for x in runs if x.section == main[0][0]]
-        return figures.listing(self._routine, self._stages.home)._replace(turns=turns)
+        return figures.listing(self.routine)._replace(turns=turns)
 
     def bind(self, arrays: Sequence[Input]) -> Callable[[], Result]:
         fed = {slot: self._feed(arrays[n], *rest) for slot, (n, *rest) in self._fed.items()}
@@ -131,11 +131,11 @@ class Pipeline(Program):
         count = len(self._changed)
         with self._executor.precision():
             for number, (key, cell, store) in enumerate(
-                zip(self._routine.arguments, self._state, stores, strict=False)
+                zip(self.routine.arguments, self._state, stores, strict=False)
             ):
                 array = store and (store.surrender() if number < count else store.array)
                 values[key, cell.layout.mesh] = array
-            results = self._routine.run(values)
+            results = self.routine.run(values)
             debugging.check(results)
         for store, array in zip(stores[:count], results, strict=False):
             if store:

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import jax
 
 from ....sharding import Layout, Mesh
 from ....sharding.records import PIPELINE
+from ....sharding.sites import Site
 from ...protocols import Listing, Sent, Spec
-from .actions import Loop, Routine, Run, Send, Slot
+from .actions import Action, Loop, Routine, Run, Send, Slot
 
 
 def share(spec: Spec, layout: Layout) -> int:
@@ -49,7 +51,15 @@ def peaks(routine: Routine, held: Mapping[Mesh, int]) -> collections.Counter[Mes
     return most
 
 
-def listing(routine: Routine, home: Mesh) -> Listing:
+def sent_by(action: Action) -> Iterator[tuple[Mesh, Sent]]:
+    """What one stage sends to another. A stage has a copy of what is on every device."""
+    for spec, layout in action.sent if isinstance(action, Send) else ():
+        if isinstance(layout.mesh, Site):
+            size = share(spec, layout)
+            yield layout.mesh, Sent("send", (PIPELINE,), None, 1, size, spec.dtype.name)
+
+
+def listing(routine: Routine) -> Listing:
     """The text of this process's pieces, and what its busiest stage sends. A loop counts once."""
     actions = list(routine.all_actions())
     runs = collections.Counter((x.piece, x.mesh) for x in actions if isinstance(x, Run) and x.piece)
@@ -58,9 +68,8 @@ def listing(routine: Routine, home: Mesh) -> Listing:
         sent[mesh] += (
             x._replace(times=x.times * count, bytes=x.bytes * count) for x in piece.sent()
         )
-    for spec, layout in (one for x in actions if isinstance(x, Send) for one in x.sent):
-        if layout.mesh != home and layout.mesh in sent:
-            size, dtype = share(spec, layout), spec.dtype.name
-            sent[layout.mesh].append(Sent("send", (PIPELINE,), None, 1, size, dtype))
+    for mesh, one in itertools.chain(*map(sent_by, actions)):
+        if mesh in sent:
+            sent[mesh].append(one)
     text = "\n".join(piece.text for piece, _ in runs if not piece.is_copy)
     return Listing(text, max(sent.values(), key=lambda own: sum(x.bytes for x in own), default=[]))

@@ -1,0 +1,74 @@
+"""A compiled step's time at a profile's rates: its products' arithmetic, and the bytes it sends."""
+
+import collections
+import functools
+import math
+import re
+
+import numpy as np
+
+_SHAPE = re.compile(r"(%[\w.-]+) = \(?\w+\[([\d,]+)\]")
+
+
+def shapes_in(text):
+    return {name: list(map(int, sizes.split(","))) for name, sizes in _SHAPE.findall(text)}
+
+
+def flops(line, shapes):
+    """Of one instruction. Causal attention skips half its scores, and its gradient takes 2.5x."""
+    if not re.search(r' dot\(|custom_call_target="__(cublas|cudnn\$fmha)', line):
+        return 0
+    result, left, right = re.findall(r"%[\w.-]+", line)[:3]
+    if "__cudnn$fmha" in line:
+        share = (2.5 if "Backward" in line else 1) / (2 if "CAUSAL" in line else 1)
+        return share * 4 * math.prod(shapes[left]) * shapes[right][1]
+    summed = re.search(r"lhs_contracting_dim\w*\W+([\d\",]+)", line)[1]
+    sizes = [shapes[left][int(d)] for d in re.findall(r"\d+", summed)]
+    return 2 * math.prod(shapes[result]) * math.prod(sizes)
+
+
+def of_program(text, plan, mesh, profile, rounds):
+    """Seconds of arithmetic, and of sending. A loop of no known length takes `rounds` turns."""
+    from keras_dtensor.backends.xla import hlo
+
+    computations, shapes = hlo.parsed(text), shapes_in(text)
+
+    @functools.cache
+    def cost(name):
+        """With the number of cuDNN's calls, whose branch is the one that usual masks take."""
+        total, known = np.zeros(3), computations[name]
+        for found in known.values():
+            line, named = found.string, hlo.NAME.findall(found.string, found.end())
+            inner = [cost(callee) for callee in named if callee in computations]
+            if found[4] == "conditional":
+                inner = [max(inner, key=lambda own: own[::-1].tolist())]
+            turns = hlo.trip_count(line) or (rounds if found[4] == "while" else 1)
+            sent = sum(seconds(one, plan, profile) for one in hlo.sent_by(found, known, 1, mesh))
+            total += turns * sum(inner)
+            total += flops(line, shapes) / profile.flops, sent, "__cudnn$fmha" in line
+        return total
+
+    return cost(list(computations)[-1])[:2]
+
+
+def seconds(sent, plan, profile):
+    from keras_dtensor.planner import links
+
+    return sent.bytes / links.rates(profile, sent.op, plan.mesh.shape, sent.axes)[0]
+
+
+def of_step(program, plan, profile, rounds):
+    """The busiest stage's arithmetic and sending, and the idle share that its pipeline adds."""
+    if not plan.stages:
+        return *of_program(plan.compiled.text, plan, plan.mesh, profile, rounds), 0
+    from keras_dtensor.backends.xla.pipelines import actions, figures
+
+    piece = functools.cache(lambda x, mesh: of_program(x.text, plan, mesh, profile, rounds))
+    stages = collections.defaultdict(lambda: np.zeros(2))
+    for action in program.routine.actions:
+        if isinstance(action, actions.Run):
+            stages[action.mesh] += piece(action.piece, action.mesh)
+        for mesh, sent in figures.sent_by(action):
+            stages[mesh][1] += seconds(sent, plan, profile)
+    parts = 1 + max(turn.micro_batch for turn in plan.compiled.turns)
+    return *max(stages.values(), key=sum), plan.schedule.idle_share(parts)

@@ -1,0 +1,162 @@
+"""Lets the sizes of `HybridParallel` compete with the solver's layouts, and costs any such plan."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from typing import TYPE_CHECKING
+
+from ...planner.problem import Problem
+from ...planner.profiles import DeviceProfile
+from ...sharding import LayoutError, Plan, records
+from ...sharding.hybrid import AXES, Candidate, Sizes
+from ...sharding.layout import names_in
+from ...variables import scopes
+from ...variables.structure import Structure
+from .. import pipeline, planning, tensor
+from ..hybrid import HybridParallel
+from . import distribution
+from .distribution import AutoParallel, Chooser
+
+if TYPE_CHECKING:
+    from ...planner.sizing import Sizing
+
+RUNNERS_UP = 4
+# Sizes win if they take less than this share of the time of the solver's layouts. On accelerators
+# they have gathers that run ahead and sums that overlap; the solver was tuned on CPUs.
+ON_ACCELERATORS, ON_CPUS = 1.1, 0.8
+
+
+def completed(plan: Plan, structure: Structure, problem: Problem, remat: bool) -> Plan:
+    """`plan`, with all that waits for a trace."""
+    if plan.options.finds_layouts:
+        plan = tensor.derived(plan, structure, tensor.splits(plan, problem, True))
+    if plan.options.finds_stages:
+        plan = pipeline.staged(plan, structure, pipeline.cut(plan, problem, remat))
+    return plan.with_remat(distribution.blocks_of(problem)) if remat else plan
+
+
+def nearest(plan: Plan) -> Sizes:
+    """A batch axis counts as `fsdp` if it splits most of the weights' bytes."""
+    weights = [p for p in plan.placements if p.role == "weight"]
+    found = dict.fromkeys(AXES, 1)
+    for (name, size), role in zip(plan.mesh.shape.items(), plan.roles, strict=True):
+        split = (p for p in weights if any(name in names_in(axis) for axis in p.layout.axes))
+        is_stored = 2 * sum(p.bytes for p in split) > sum(p.bytes for p in weights)
+        found[records.FSDP if role == records.DATA and is_stored else role] *= size
+    options = plan.options
+    more = options.pipeline_pieces, options.micro_batches, bool(plan.remat) or options.finds_remat
+    return Sizes(*found.values(), *more, options.sequence_parallel)
+
+
+def estimated(plan: Plan, problem: Problem, profile: DeviceProfile) -> Plan:
+    """A plan that the planner did not make, with what it is expected to cost.
+
+    The solver follows each weight's own layout, but knows only batch and tensor axes.
+    """
+    sizes = nearest(plan)
+    if sizes.pipeline == sizes.context == sizes.expert == 1:
+        return distribution.estimated(plan, problem, profile)
+    estimate = _sizing(problem, profile).estimate(sizes)
+    return dataclasses.replace(plan, estimate=estimate, compiled=None)
+
+
+class Contest:
+    """Makes plans for one step, as `Chooser` does, from the solver or from the best sizes."""
+
+    def __init__(
+        self, auto: AutoParallel, structure: Structure, problem: Problem, limit: int
+    ) -> None:
+        self._auto, self._structure, self._problem, self.limit = auto, structure, problem, limit
+        self._solver = Chooser(auto, structure, problem, limit)
+        self._ranked: list[Sizes] = []
+        # The sizes that were last given out, if they were, and the solver's latest plan.
+        self._last: Candidate | None = None
+        self._solved: Plan | None = None
+        # By how much the compiler has found the sizes' memory above its estimate.
+        self._excess = 1.0
+        if self._is_free():
+            self._sizing = _sizing(problem, auto.profile)
+            given = Sizes(micro_batches=auto.micro_batches, remat=auto.remat)
+            # Inexact parts would change the numbers, so only the user may ask for them.
+            self._ranked = self._sizing.ranked(auto.mesh.size, given, auto.exact_micro_batches)
+
+    def _is_free(self) -> bool:
+        auto, model = self._auto, self._structure.layers["."]
+        is_open = not (auto._shape_is_given or self._solver.has_fixed or scopes.found_in(model))
+        return is_open and auto.objective == "time" and self._problem.engine == "xla"
+
+    def best(self, checked: bool) -> Plan:
+        """`checked` says that the compiler's figure will be held against the limit."""
+        if not self._fitting():
+            return self._from_solver(self._solver.best(checked))
+        self._solved = self._solver.fitting(checked)
+        return self._winner()
+
+    def smaller(self, needed: int) -> Plan:
+        """The next plan to try, since the compiler says that the last one `needed` too much."""
+        if self._last:
+            self._excess = max(self._excess, needed / self._last.memory_bytes)
+            self._ranked.remove(self._last.sizes)
+        else:
+            try:
+                self._solved = self._solver.smaller(needed)
+            except LayoutError:
+                if not self._fitting():
+                    raise
+                self._solved = None
+        return self._winner()
+
+    def without_parts(self) -> Plan | None:
+        """The next plan to try, if the step can't be cut into micro-batches that were our idea."""
+        given = self._auto.micro_batches
+        if self._last is None or self._last.sizes.micro_batches == given:
+            return None
+        self._ranked = [sizes for sizes in self._ranked if sizes.micro_batches == given]
+        return self._winner()
+
+    def _fitting(self) -> list[Candidate]:
+        if not self._ranked:
+            return []
+        found = self._sizing.fitting(self._ranked, lambda size: size * self._excess <= self.limit)
+        return list(itertools.islice(found, RUNNERS_UP + 1))
+
+    def _winner(self) -> Plan:
+        fitting, solved = self._fitting(), self._solved
+        if not fitting:
+            return self._from_solver(solved or self._solver.best(checked=True))
+        share = ON_ACCELERATORS if self._auto.profile.reduce_scatter else ON_CPUS
+        own = solved and solved.estimate
+        if solved and own and fitting[0].step_seconds >= share * own.step_seconds:
+            return self._from_solver(solved)
+        self._last, sizes = fitting[0], fitting[0].sizes
+        hybrid = HybridParallel(
+            **sizes.arguments(),
+            devices=sizes.devices,
+            exact_micro_batches=self._auto.exact_micro_batches,
+        )
+        plan = planning.make_plan(self._structure, hybrid, self._problem.engine)
+        plan = completed(plan, self._structure, self._problem, sizes.remat)
+        estimate = self._sizing.estimate(sizes)
+        return self._told(dataclasses.replace(plan, estimate=estimate, memory_limit=self.limit))
+
+    def _from_solver(self, plan: Plan) -> Plan:
+        self._last, self._solved = None, plan
+        if self._auto.remat:
+            plan = plan.with_remat(distribution.blocks_of(self._problem))
+            plan = distribution.estimated(plan, self._problem, self._auto.profile)
+        return self._told(plan)
+
+    def _told(self, plan: Plan) -> Plan:
+        assert plan.estimate is not None
+        sizes = nearest(plan)
+        others = tuple(one for one in self._fitting() if one.sizes != sizes)[:RUNNERS_UP]
+        estimate = dataclasses.replace(plan.estimate, nearest=sizes, runners_up=others)
+        return dataclasses.replace(plan, estimate=estimate)
+
+
+def _sizing(problem: Problem, profile: DeviceProfile) -> Sizing:
+    from ...planner.sizing import Sizing  # SciPy is slow to import
+    from ...planner.workload import Workload
+
+    return Sizing(Workload(problem), profile)

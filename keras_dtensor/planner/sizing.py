@@ -1,0 +1,302 @@
+"""Costs the sizes of `HybridParallel` for a step, and searches them."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ..backends.passes.remat import PREFETCH
+from ..sharding.estimate import Collective, Estimate
+from ..sharding.hybrid import AXES, Candidate, Sizes
+from . import links
+from .costs import ACTIVATIONS, GATHERED, GRADIENTS, OTHER, SLOTS, WEIGHTS
+from .profiles import DeviceProfile
+from .workload import VOCABULARY, Work, Workload
+
+MODEL = "(the whole model)"
+# As `backends.xla.micro_batches.schedule.MAX_COSTLY_PASSES`.
+_MAX_PASSES = 2
+# The fewest tokens that are worth a device of the context axis.
+_LEAST_TOKENS = 512
+_PIECES = 1, 2, 4
+# Of like times, the one with fewer moving parts wins.
+_SIMPLER = 1.002
+
+
+class _Pieces(NamedTuple):
+    """A pipeline's pieces: the last segment of each, and the busiest stage's share of the work."""
+
+    ends: np.ndarray
+    busiest: float
+
+
+class Sizing:
+    def __init__(self, load: Workload, profile: DeviceProfile) -> None:
+        self._load, self._profile, self._weights = load, profile, load.weights
+        self._rows = load.problem.rows or 1
+        self._trains = bool(load.weights.is_trained.any())
+        self._pieces = functools.cache(self._cut)
+        self._totals = functools.cache(self._weight_totals)
+
+    # The search
+
+    def ranked(self, devices: int, given: Sizes, may_cut: bool) -> list[Sizes]:
+        """All that suit the step, the fastest first. `given` has what the user has fixed."""
+        found = [
+            sizes
+            for mesh in self._meshes(devices)
+            for sizes in self._with_options(mesh, given, may_cut)
+        ]
+        return sorted(found, key=lambda x: self.seconds(x) * _SIMPLER ** len(x.arguments()))
+
+    def fitting(self, ranked: Sequence[Sizes], fits: Callable[[int], bool]) -> Iterator[Candidate]:
+        """The fastest that `fits` for each mesh."""
+        seen = set()
+        for sizes in ranked:
+            if sizes[: len(AXES)] in seen or not fits(self._least_memory(sizes)):
+                continue
+            if fits(memory := sum(self.memory(sizes).values())):
+                seen.add(sizes[: len(AXES)])
+                yield Candidate(sizes, self.seconds(sizes), memory)
+
+    def _meshes(self, devices: int) -> Iterator[Sizes]:
+        experts, extents = self._weights.experts, self._weights.extent
+        for sizes in itertools.starmap(Sizes, _factors(devices, len(AXES))):
+            if (
+                (sizes.expert == 1 or (experts.any() and not (experts % sizes.expert).any()))
+                and (sizes.context == 1 or sizes.context * _LEAST_TOKENS <= self._load.length)
+                and (sizes.tensor == 1 or not (extents % sizes.tensor).all())
+                and self._rows % sizes.rows == 0
+            ):
+                yield sizes
+
+    def _with_options(self, mesh: Sizes, given: Sizes, may_cut: bool) -> Iterator[Sizes]:
+        own, parts = self._rows // mesh.rows, [given.micro_batches]
+        if may_cut and given.micro_batches == 1 and self._load.work(False).passes <= _MAX_PASSES:
+            parts = _divisors(own)
+        has_sequences = mesh.tensor > 1 and self._load.length % (mesh.tensor * mesh.context) == 0
+        for pieces, count, remat, sequence in itertools.product(
+            _PIECES if mesh.pipeline > 1 else [1],
+            parts,
+            {given.remat, self._trains},
+            {False, has_sequences},
+        ):
+            sizes = Sizes(*mesh[: len(AXES)], pieces, count, remat, sequence)
+            is_cut = len(self._pieces(sizes.schedule).ends) == sizes.schedule.depth
+            if is_cut and (pieces == 1 or count % mesh.pipeline == 0):
+                yield sizes
+
+    def _cut(self, shape: tuple[int, int]) -> _Pieces:
+        (stages, pieces), costs = shape, self._load.segments.costs
+        ends = [*(self._load.segments.ends(stages * pieces) if stages > 1 else ()), len(costs) - 1]
+        own = np.add.reduceat(costs, [0, *(end + 1 for end in ends[:-1])])
+        busiest = np.bincount(np.arange(len(own)) % stages, own).max() / max(own.sum(), 1)
+        return _Pieces(np.array(ends), busiest if stages > 1 else 1)
+
+    # Time
+
+    def estimate(self, sizes: Sizes) -> Estimate:
+        memory = sorted(self.memory(sizes).items(), key=lambda item: -item[1])
+        return Estimate(
+            self._profile.name,
+            self.seconds(sizes),
+            tuple((what, size) for what, size in memory if size),
+            tuple(sorted(self._collectives(sizes), key=lambda one: -one.seconds)),
+        )
+
+    def seconds(self, sizes: Sizes) -> float:
+        work, parts, profile = self._load.work(sizes.remat), self._parts(sizes), self._profile
+
+        def share(amounts: Mapping[tuple[int, bool], float], by_tokens: bool) -> float:
+            """With `by_tokens`, what tensor parallelism does not split is split by its tokens."""
+            return sum(
+                amount
+                / _split(extent * (not (by_tokens and of_tokens)), sizes.tensor)
+                * (tokens if of_tokens else parts)
+                for (extent, of_tokens), amount in amounts.items()
+            )
+
+        tokens, again = self._share_of_tokens(sizes), parts > 1 and work.passes > 1
+        # The experts' backward pass computes their hidden units again.
+        more = work.forward_flops * again + work.expert_flops * 2 / 3 * (not sizes.remat)
+        flops = share(work.flops, False) + more * tokens / sizes.tensor
+        state = self._totals(sizes.tensor)[2] / sizes.state
+        moved = share(work.moved, sizes.sequence_parallel) + state
+        busy = (flops / profile.flops + moved / profile.memory_bandwidth) * self._busiest(sizes)
+        busy += sum(one.seconds for one in self._collectives(sizes))
+        return busy / (1 - sizes.schedule.idle_share(parts)) + self._starts(sizes) * profile.latency
+
+    def _starts(self, sizes: Sizes) -> int:
+        """How many programs, or turns of a loop, a device starts."""
+        return self._parts(sizes) * (2 * sizes.pipeline_pieces if sizes.pipeline > 1 else 1) - 1
+
+    def _busiest(self, sizes: Sizes) -> float:
+        return self._pieces(sizes.schedule).busiest
+
+    def _parts(self, sizes: Sizes) -> int:
+        return min(sizes.micro_batches, -(-self._rows // sizes.rows))
+
+    def _share_of_tokens(self, sizes: Sizes) -> float:
+        return -(-self._rows // sizes.rows) / self._rows / sizes.context
+
+    def _weight_totals(self, tensor: int) -> tuple[np.ndarray, np.ndarray, float]:
+        """For all but stacks, and for stacks: a device's bytes in use and in gradients.
+
+        Then the bytes that an update reads and writes.
+        """
+        w, kinds = self._weights, (self._weights.experts > 0).astype(int)
+        parts = _split(w.extent, tensor)
+        cast, summed = (
+            np.bincount(kinds, x / parts, 2)
+            for x in (w.cast, w.bytes * w.is_trained * (w.cast > 0))
+        )
+        return cast, summed, float(((3 * w.bytes + 2 * w.slots) * w.is_trained).sum()) / tensor
+
+    def _collectives(self, sizes: Sizes) -> list[Collective]:
+        """Those of the busiest stage."""
+        work, parts, found = self._load.work(sizes.remat), self._parts(sizes), []
+        tokens, share = self._share_of_tokens(sizes), self._busiest(sizes)
+        again, mesh = parts > 1 and work.passes > 1, sizes.mesh
+
+        def send(op: str, roles: Sequence[str], size: float, count: float) -> None:
+            """`size` is that of all the arrays that the devices hold between them, in a step."""
+            axes = tuple(AXES[role] for role in roles if getattr(sizes, role) > 1)
+            if axes and size:
+                times = max(round(count * parts * share), 1)
+                sent = links.sent(op, math.prod(mesh[name] for name in axes), size * share)
+                bandwidth, latency = links.rates(self._profile, op, mesh, axes)
+                seconds = sent / bandwidth + times * latency
+                found.append(Collective(op, axes, MODEL, times, round(sent), seconds))
+
+        (cast, summed, _), kernels = (
+            self._totals(sizes.tensor),
+            np.count_nonzero(self._weights.cast),
+        )
+        gathers = (1 + self._trains + again) * parts
+        for kind, roles in enumerate((("fsdp", "expert", "context"), ("fsdp", "context"))):
+            own = sizes.expert if kind else 1
+            count = 0 if kind else kernels / PREFETCH  # the others overlap with these
+            send("all-gather", roles, cast[kind] / own * gathers, count * (1 + self._trains))
+            send("reduce-scatter", roles, summed[kind] / own * parts, count)
+        send("all-reduce", ["data"], summed.sum() / sizes.state * parts, 1)
+
+        sums = sum(size for extent, size in work.summed.items() if extent % sizes.tensor == 0)
+        # A split sequence is gathered again, and the compiler leaves some all-reduces whole.
+        more = (1 + again / (2 + sizes.remat)) * (1 + sizes.sequence_parallel / (2 + sizes.remat))
+        sums += 6 * work.dispatches * self._load.width  # the experts' three, in float32
+        send("all-reduce", ["tensor"], sums * tokens * more, work.sums)
+
+        for extent, queries in work.queries.items():
+            own = queries * tokens / _split(extent, sizes.tensor)
+            ring = sizes.context // math.gcd(extent // _split(extent, sizes.tensor), sizes.context)
+            send("all-to-all", ["context"], 4 * own * sizes.context, work.sums)
+            send("collective-permute", ["context"], 2 * own * (ring - 1), work.sums * ring)
+        send("all-gather", ["context"], work.keys * tokens * sizes.context, work.sums)
+
+        trips = 2 + 3 * self._trains + 2 * (sizes.remat + again)
+        sent = work.dispatched * tokens * trips * sizes.expert
+        send("all-to-all", ["expert"], sent, work.dispatches * trips)
+
+        ends = self._pieces(sizes.schedule).ends[:-1]
+        width = self._load.segments.widths[ends].max(initial=0) * tokens
+        width /= sizes.tensor if sizes.sequence_parallel else 1
+        sends = (1 + self._trains + again) * sizes.pipeline_pieces / share
+        send("send", ["pipeline"], width * sends, sends)
+        return found
+
+    # Memory
+
+    def _least_memory(self, sizes: Sizes) -> int:
+        total = self._weights.bytes.sum() + self._weights.slots.sum()
+        return int(total * sizes.data / sizes.devices)
+
+    def memory(self, sizes: Sizes) -> dict[str, int]:
+        """What holds how many bytes at the fullest stage's peak."""
+        work, w, parts = self._load.work(sizes.remat), self._weights, self._parts(sizes)
+        ends, stages = self._pieces(sizes.schedule).ends, sizes.pipeline
+        in_use = _split(w.extent, sizes.tensor) * np.where(w.experts, sizes.expert, 1)
+        stored = sizes.state * np.where(w.is_matrix, sizes.tensor, in_use)
+        stage_of, at_last = (np.searchsorted(ends, x) % stages for x in (w.first, w.last))
+        piece = np.searchsorted(ends, work.segments)
+
+        def by_stage(sizes: np.ndarray, is_copied: bool) -> np.ndarray:
+            """For each node, that of its stage. A tied weight is on two."""
+            copies = np.bincount(at_last, sizes * (at_last != stage_of) * is_copied, stages)
+            return (np.bincount(stage_of, sizes, stages) + copies)[piece % stages]
+
+        gradients = w.bytes * w.is_trained / stored
+        if parts > 1 or stages > 1:
+            summed = by_stage(gradients, True)
+        else:
+            summed = np.cumsum(np.bincount(work.finished, gradients, len(piece) + 1))[:-1]
+        series = {
+            WEIGHTS: by_stage(w.bytes / stored, True),
+            SLOTS: by_stage(w.slots / stored, False),
+            GRADIENTS: summed,
+            ACTIVATIONS: self._activations(sizes, work, ends, piece),
+            GATHERED: self._in_use(work, in_use, len(piece)),
+        }
+        peak = np.argmax(sum(series.values()))
+        other = self._load.problem.other_bytes + self._load.batch_bytes * self._share_of_tokens(
+            sizes
+        )
+        return {what: int(own[peak]) for what, own in series.items()} | {OTHER: int(other)}
+
+    def _activations(
+        self, sizes: Sizes, work: Work, ends: np.ndarray, piece: np.ndarray
+    ) -> np.ndarray:
+        parts, stages, growth = self._parts(sizes), sizes.pipeline, self._load.problem.chunk_growth
+        share = self._share_of_tokens(sizes) / parts
+
+        def split(extent: int) -> float:
+            count = sizes.tensor if extent % sizes.tensor == 0 or sizes.sequence_parallel else 1
+            return count / growth(share) if growth and extent == VOCABULARY else count
+
+        alive = sum((x / split(n) for n, x in work.alive.items()), np.zeros(len(piece)))
+        kept = sum((x / split(n) for n, x in work.kept.items()), np.zeros(ends[-1] + 1))
+        # The other stages have what the pieces before have kept, and this one other micro-batches'.
+        upto = np.cumsum(kept)[ends]
+        own, numbers = np.diff(upto, prepend=0), np.arange(len(ends))
+        in_flight = np.minimum(parts * sizes.pipeline_pieces, len(ends) - numbers % stages)
+        alive = np.maximum(alive - (upto - own)[piece], 0) + ((in_flight - 1) * own)[piece]
+        if sizes.sequence_parallel:  # a product's whole input, and its whole result
+            alive += 3 * self._load.width
+        alive += 3 * work.dispatched / max(work.dispatches, 1)  # in the experts' loop
+        return alive * share
+
+    def _in_use(self, work: Work, in_use: np.ndarray, count: int) -> np.ndarray:
+        """Kernels are cast and gathered ahead of their products, and their gradients wait whole."""
+        w, changes = self._weights, np.zeros(count + 1)
+        times, numbers = np.reshape(work.products, (-1, 2)).astype(int).T
+        order = np.arange(len(times))
+        np.add.at(changes, times[np.maximum(order - PREFETCH, 0)], (w.cast / in_use)[numbers])
+        np.add.at(changes, times + 1, -(w.cast / in_use)[numbers])
+        made = np.flatnonzero((w.cast > 0) & (work.finished < count))
+        made = made[np.argsort(work.finished[made])]
+        later = np.minimum(np.arange(len(made)) + PREFETCH, len(made) - 1)
+        np.add.at(changes, work.finished[made], (w.bytes / in_use)[made])
+        np.add.at(changes, work.finished[made][later] + 1, -(w.bytes / in_use)[made])
+        return np.cumsum(changes)[:-1]
+
+
+def _split(extent: int | np.ndarray, tensor: int) -> np.ndarray:
+    return 1 + (extent % tensor == 0) * (tensor - 1)
+
+
+def _divisors(number: int) -> list[int]:
+    small = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
+    return sorted({*small, *(number // n for n in small)})
+
+
+def _factors(number: int, count: int) -> Iterator[tuple[int, ...]]:
+    """Each way to write it as a product of `count` numbers."""
+    if count == 1:
+        yield (number,)
+        return
+    for first in _divisors(number):
+        yield from ((first, *rest) for rest in _factors(number // first, count - 1))
