@@ -1,6 +1,7 @@
 """Contracts for the private APIs in the `_compat` modules. CI runs them on Keras 3.15 and 3.16."""
 
 import inspect
+import io
 import re
 import signal
 import types
@@ -280,6 +281,20 @@ def test_hlo_from_tensorflow_runs_in_jax():
         assert private.has_static_result(operation)
         private.bypass(operation)
     assert_close(np.array(lowered.compile()(x)[0]), x * 2)
+
+
+@pytest.mark.engines("jax")
+def test_a_module_brings_its_callbacks_into_another():
+    import jax
+
+    from keras_dtensor.backends.xla import _compat as private
+
+    x = np.arange(2, dtype="float32")
+    lowered = jax.jit(lambda x: jax.pure_callback(np.negative, x, x)).lower(x)
+    lowered.compiler_ir().operation.write_bytecode(code := io.BytesIO())
+    given = [((2,), x.dtype)], private.host_callbacks(lowered)
+    called = jax.jit(lambda x: private.call_stablehlo(code.getvalue(), [x], *given))
+    assert called(x)[0].tolist() == [0, -1]
 
 
 @pytest.mark.engines("tf-xla")

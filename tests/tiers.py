@@ -59,6 +59,7 @@ CORE = {
     "fuzz/test_fuzz.py::test_a_few_cases": ALL,
     "parallel/test_hybrid.py::test_the_trace_gives_megatrons_layouts[{'micro": JAX | XLA,
     "parallel/test_micro_batches.py::test_the_numbers_are_those_of_the_whole_batch[weighted": JAX,
+    "parallel/test_pipeline.py::test_training_equals_one_device[interleaved": JAX,
     "parallel/test_shard_map.py": JAX,
     "planner/test_auto_parallel.py::test_a_wide_model": JAX,
     "scope/test_placement.py::test_a_distribution_splits_weights": ALL,

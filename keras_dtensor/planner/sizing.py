@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -86,7 +86,9 @@ class Sizing:
             {given.remat, self._trains},
             {False, has_sequences},
         ):
-            sizes = Sizes(*mesh[: len(AXES)], pieces, count, remat, sequence)
+            sizes = mesh._replace(
+                pipeline_pieces=pieces, micro_batches=count, remat=remat, sequence_parallel=sequence
+            )
             is_cut = len(self._pieces(sizes.schedule).ends) == sizes.schedule.depth
             if is_cut and (pieces == 1 or count % mesh.pipeline == 0):
                 yield sizes
@@ -284,7 +286,7 @@ class Sizing:
         return np.cumsum(changes)[:-1]
 
 
-def _split(extent: int | np.ndarray, tensor: int) -> np.ndarray:
+def _split(extent: int | np.ndarray, tensor: int) -> Any:
     return 1 + (extent % tensor == 0) * (tensor - 1)
 
 

@@ -88,10 +88,10 @@ class Segments:
         kinds = collections.Counter((key.count("/"), *own) for key, own in shapes.items())
         inside: set[int] = set()
         for depth in range(max(map(len, map(around, self.marks)), default=0)):
-            keys = [next(iter(around(name)[depth:]), None) for name in self.marks]
+            keys = [next(iter(around(name)[depth:]), "") for name in self.marks]
             for key, run in itertools.groupby(range(len(keys)), keys.__getitem__):
                 numbers = list(run)
-                is_block = key in shapes and key and kinds[key.count("/"), *shapes[key]] > 1
+                is_block = key in shapes and kinds[key.count("/"), *shapes[key]] > 1
                 if is_block and self.costs[numbers].sum() <= limit:
                     inside.update(numbers[:-1])
         return inside

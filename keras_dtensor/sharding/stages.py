@@ -34,6 +34,7 @@ class Pipelined(Mesh):
 class Stage(Site):
     """One stage's devices, which are numbered as they lie in the `whole` mesh."""
 
+    devices: Devices
     whole: Pipelined
     number: int
 

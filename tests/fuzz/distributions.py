@@ -33,7 +33,7 @@ def annotation_axis(case: Case) -> str | None:
     """An axis that can split the model's width on both meshes."""
     spreads = case.first, case.second
     fits = all(len(s.mesh) > 1 and case.net.width % s.mesh[1] == 0 for s in spreads)
-    return "model" if fits and all(s.kind != "auto_mesh" for s in spreads) else None
+    return "model" if fits and all(not s.kind.startswith("auto_") for s in spreads) else None
 
 
 def key_of(weight: keras.Variable) -> str:
@@ -116,6 +116,14 @@ def with_pipeline(spread: Spread, _, case: Case, **flags) -> kd.HybridParallel:
     return kd.HybridParallel(pipeline=stages, pipeline_pieces=pieces, **sizes, **flags)
 
 
+def by_sizes(spread: Spread, *_, **flags) -> kd.AutoParallel:
+    """Without latency, and with links this slow, even a tiny model is worth stages and parts."""
+    rate = 10 ** random.Random(spread.layouts).uniform(6, 12)
+    links = {"bandwidth": rate, "host_bandwidth": rate / 10, "latency": 0, "host_latency": 0}
+    profile = kd.DeviceProfile.named("h100", **links, devices_per_host=2)
+    return kd.AutoParallel(devices=math.prod(spread.mesh), profile=profile, **flags)
+
+
 # Each takes the `Spread`, the model and the case.
 KINDS = {
     "data_parallel": lambda spread, *_, **flags: kd.DataParallel(mesh_of(spread), **flags),
@@ -129,6 +137,7 @@ KINDS = {
     "context": with_context,
     "pipeline": with_pipeline,
     "auto": lambda spread, *_, **flags: kd.AutoParallel(mesh_of(spread), **flags),
+    "auto_sizes": by_sizes,
     "auto_mesh": lambda spread, *_, **flags: kd.AutoParallel(
         objective="traffic", devices=math.prod(spread.mesh), **flags
     ),

@@ -80,6 +80,12 @@ def test_a_lost_process_ends_the_other_at_once(fault, rank, style, message, tmp_
         assert workers[rank].process.wait(15) != 0
 
 
+def test_a_killed_stage_ends_the_other_at_once(tmp_path, monkeypatch):
+    monkeypatch.setenv("WORKER_PIPELINE", "1")
+    with job(tmp_path, FOREVER, PATIENT, "kill", 1) as workers:
+        assert_ended(workers[0], workers[1].wait_until_training(), 15, "process 1 is gone")
+
+
 def test_the_launcher_shows_the_first_failure_first():
     done = launch("--processes", 2, WORKER, FOREVER, PATIENT, "raise", 1)
     assert done.returncode == 1

@@ -32,7 +32,8 @@ def at_step(step, logs):
 
 keras.utils.set_random_seed(1)
 x = np.random.normal(size=(int(steps) * 4 - 1, 8))
-with kd.FullySharded().scope():
+stages = "WORKER_PIPELINE" in os.environ
+with (kd.HybridParallel(pipeline=2, micro_batches=2) if stages else kd.FullySharded()).scope():
     layers = [keras.layers.Dense(8), keras.layers.Dropout(0.5), keras.layers.Dense(8)]
     model = keras.Sequential([keras.Input((8,)), *layers])
 model.compile("adam", "mse")

@@ -46,6 +46,7 @@ DISTRIBUTIONS = {
         fsdp=2, tensor=2, remat=True, micro_batches=2
     ),
     "hybrid, expert": lambda: kd.HybridParallel(fsdp=2, expert=2),
+    "hybrid, pipeline": lambda: kd.HybridParallel(pipeline=2, fsdp=2, micro_batches=2),
     "auto, parts": lambda: kd.AutoParallel(SQUARE, micro_batches=2),
     "auto": lambda: kd.AutoParallel(SQUARE),
     "auto, remat": lambda: kd.AutoParallel(SQUARE, remat=True),

@@ -192,6 +192,17 @@ def test_auto_parallel_is_held_to_its_limit_by_the_compiler(monkeypatch):
     assert planned(limit).estimate.compiled_memory <= limit
 
 
+def test_a_pipeline_has_its_fullest_stages_figures():
+    sizes = kd.HybridParallel(pipeline=2, fsdp=2, tensor=2, devices=8, micro_batches=2, remat=True)
+    plan = llama(sizes, rows=4)
+    step = plan.compiled
+    assert sorted(step.turns) == sorted(plan.schedule.turns(2))
+    assert step.memory_bytes - step.working_bytes < 0.2 * sum(p.bytes for p in plan.placements)
+    assert "__cudnn$fmhaSoftmaxBackward" in step.text
+    sent = [c for c in step.collectives if c.op == "send" and c.dtype == "bfloat16"]
+    assert sum(c.bytes for c in sent) >= 2 * LENGTH * WIDTH * 2
+
+
 def test_an_lstm_is_counted_as_a_loop_with_a_warning():
     model = keras.Sequential([keras.Input((3, 8)), keras.layers.LSTM(8)])
     with pytest.warns(UserWarning, match="can't size an LSTM"):

@@ -34,6 +34,12 @@ def test_version_1_files_train_like_one_device():
     ]
 
 
+def test_a_plan_of_version_3_trains_like_one_device():
+    plan = kd.Plan.load(HERE / "plan_v3.json")
+    model = assert_fits_like_stock(lambda: mlp("adam"), plan, normal(11, 8), normal(11, 4), 4)
+    assert [weight.layout.mesh.number for weight in model.weights] == [0, 0, 1, 1]
+
+
 def test_a_plan_of_version_2_trains_like_one_device():
     plan = kd.Plan.load(HERE / "plan_v2.json")
     assert (plan.roles, plan.options.sequence_parallel) == (("fsdp", "tensor"), True)
@@ -106,7 +112,8 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, encoding):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 1', '"version": 3', "version 3.*Upgrade"),
+        ('"version": 1', '"version": 4', "version 4.*Upgrade"),
+        ('"engine"', '"stages": {"layers/0": 0}, "engine"', "layers/0.*no pipeline"),
         ('"engine"', '"roles": {"model": "fsdp"}, "engine"', r'roles\["model"\].*batch_axes'),
         ('"engine"', '"roles": {"batch": "rows"}, "engine"', "data, fsdp, .*tensor"),
         ('"engine"', '"options": {"reduce_dtype": "int8"}, "engine"', "reduce_dtype.*bfloat16"),

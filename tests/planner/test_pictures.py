@@ -50,6 +50,15 @@ def grid(tiles):
     return [[text for text, _, y in tiles if y == row] for row in sorted({t[2] for t in tiles})]
 
 
+def test_the_page_draws_the_schedule(tmp_path):
+    plan = kd.plan(wide(), kd.HybridParallel(pipeline=2, micro_batches=3), rows(12))
+    plan.to_html(path := tmp_path / "plan.html")
+    rows_drawn = path.read_text().split('<div class="stage">')[1:]
+    turns = [re.findall(r'turn (\w)\w+" title="micro-batch (\d)', row) for row in rows_drawn]
+    assert [" ".join(map("".join, row)) for row in turns] == ["f0 f1 b0 f2 b1 b2", "b0 b1 b2"]
+    assert "wait for 25% of a step" in path.read_text()
+
+
 def test_the_page_shows_tiles_memory_and_collectives_and_keeps_names_as_text(tmp_path):
     model = wide()
     model.layers[1].name = HOSTILE

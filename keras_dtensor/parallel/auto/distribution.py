@@ -227,7 +227,7 @@ class Chooser:
     def fitting(self, checked: bool) -> Plan | None:
         """`checked` says that the compiler's figure will be held against the limit."""
         found = self._search.best(self._auto.objective, self.limit * self.DOUBT**checked)
-        return found and self._plan(found)
+        return self._plan(found) if found else None
 
     def best(self, checked: bool) -> Plan:
         """If none is expected to fit, the smallest, unless that is hopeless."""

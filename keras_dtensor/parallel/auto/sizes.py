@@ -46,19 +46,25 @@ def nearest(plan: Plan) -> Sizes:
         found[records.FSDP if role == records.DATA and is_stored else role] *= size
     options = plan.options
     more = options.pipeline_pieces, options.micro_batches, bool(plan.remat) or options.finds_remat
-    return Sizes(*found.values(), *more, options.sequence_parallel)
+    return Sizes._make((*found.values(), *more, options.sequence_parallel))
 
 
 def estimated(plan: Plan, problem: Problem, profile: DeviceProfile) -> Plan:
     """A plan that the planner did not make, with what it is expected to cost.
 
-    The solver follows each weight's own layout, but knows only batch and tensor axes.
+    The solver follows each weight's own layout, but knows only batch and tensor axes. The sizes
+    tell more nearly what `HybridParallel`'s own layouts hold on accelerators.
     """
     sizes = nearest(plan)
-    if sizes.pipeline == sizes.context == sizes.expert == 1:
-        return distribution.estimated(plan, problem, profile)
-    estimate = _sizing(problem, profile).estimate(sizes)
-    return dataclasses.replace(plan, estimate=estimate, compiled=None)
+    if not sizes.pipeline == sizes.context == sizes.expert == 1:
+        estimate = _sizing(problem, profile).estimate(sizes)
+        return dataclasses.replace(plan, estimate=estimate, compiled=None)
+    plan = distribution.estimated(plan, problem, profile)
+    sources = (p.source for p in plan.placements if p.role == "weight")
+    if plan.estimate and profile.reduce_scatter and all(tensor.SOURCE in x for x in sources):
+        memory = _sizing(problem, profile).estimate(sizes).memory
+        return dataclasses.replace(plan, estimate=dataclasses.replace(plan.estimate, memory=memory))
+    return plan
 
 
 class Contest:

@@ -24,6 +24,7 @@ from ...results import Result
 from ...storage import transfer
 from ...storage.cell import Cell
 from .. import arrays, debugging, hosts
+from .. import targets as gpus
 from ..executor import STEPS_IN_FLIGHT, XlaExecutor, digest, lowered_on_one_mesh
 from ..micro_batches import reading
 from ..stores import XlaStore
@@ -75,7 +76,9 @@ class Pipeline(Program):
             for slot, layout in built.fed.items()
         }
         self._feeder = functools.cache(lambda *target: executor.feeder([target]))
-        self._memory = max(cluster.exchange("the stages' memory", self._local_memory(specs)))
+        self._memory = self._local_memory(specs)
+        if not gpus.current.get():  # a dry run has compiled every stage, and may be alone
+            self._memory = max(cluster.exchange("the stages' memory", self._memory))
 
     def _argument(self, cell: Cell) -> Argument:
         is_stored = cell in self._stages.anchored and self._stages.computes_on(cell.layout.mesh)
@@ -111,7 +114,7 @@ class Pipeline(Program):
         return figures.listing(self.routine)._replace(turns=turns)
 
     def bind(self, arrays: Sequence[Input]) -> Callable[[], Result]:
-        fed = {slot: self._feed(arrays[n], *rest) for slot, (n, *rest) in self._fed.items()}
+        fed = {slot: self._feed(arrays[n], spec, to) for slot, (n, spec, to) in self._fed.items()}
         return lambda: Result(self._run(dict(fed)), self._step.checks)
 
     def _feed(self, array: Input, spec: Spec, layout: Layout) -> jax.Array | None:
