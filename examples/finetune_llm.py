@@ -25,6 +25,7 @@ def arguments():
     add("--lora", type=int, default=0, metavar="RANK", help="train adapters, not the weights")
     add("--fsdp", type=int, default=2)
     add("--tensor", type=int, default=2)
+    add("--pipeline", type=int, default=1, metavar="STAGES")
     add("--micro-batches", type=int, default=2)
     add("--remat", action="store_true", help="recompute each block in the backward pass")
     add("--steps", type=int, default=10)
@@ -47,7 +48,11 @@ def main():
     kd.initialize(virtual_cpus=given.virtual_cpus or None)
     keras.utils.set_random_seed(0)
     distribution = kd.HybridParallel(
-        fsdp=given.fsdp, tensor=given.tensor, micro_batches=given.micro_batches, remat=given.remat
+        fsdp=given.fsdp,
+        tensor=given.tensor,
+        pipeline=given.pipeline,
+        micro_batches=given.micro_batches,
+        remat=given.remat,
     )
     with distribution.scope():  # each process reads only its own shards
         model = keras_hub.models.CausalLM.from_preset(given.preset)

@@ -37,7 +37,7 @@ from .micro_batches import MicroBatches
 
 # A short batch that needs this much more working memory than a full one is worth a warning.
 SHORT_BATCH_RATIO, SHORT_BATCH_BYTES = 1.25, 2**23
-NO_LAYER = "(loss, metrics or update)"
+NO_LAYER, NEXT_STAGE = "(loss, metrics or update)", "(another stage)"
 
 
 @dataclasses.dataclass
@@ -73,7 +73,8 @@ class Compiled:
         program, listing = self.program, self.program.listing()
         totals: dict[tuple[Any, ...], tuple[int, int]] = {}
         for op, axes, number, times, size, dtype in listing.sent:
-            key = op, axes, NO_LAYER if number is None else self.layers[number], dtype
+            other = NEXT_STAGE if op == "send" else NO_LAYER
+            key = op, axes, other if number is None else self.layers[number], dtype
             before = totals.get(key, (0, 0))
             totals[key] = before[0] + times, before[1] + size
         sent = [

@@ -309,5 +309,10 @@ def test_what_a_pipeline_cannot_do_is_said():
         placed = mlp()
     with pytest.raises(kd.LayoutError, match="makes its own stages"):
         kd.distribute(placed, kd.HybridParallel(pipeline=2))
+    import jax
+
+    ordered = layers.Lambda(lambda x: jax.debug.print("{}", x, ordered=True) or x)
+    with pytest.raises(ValueError, match="Leave out ordered=True"):
+        chain(middle=lambda: [ordered]).predict(X, distribution=kd.HybridParallel(pipeline=4))
     with pytest.warns(UserWarning, match="stages are idle"):
         assert_fits_like_stock(mlp, kd.HybridParallel(pipeline=4), X, Y)

@@ -54,6 +54,8 @@ class Pipeline(Program):
             shop = Workshop(lowered, batch, self._devices)
             with shop.module.context, ir.Location.unknown():
                 block = reading.read(shop.module)[1]
+                if len(block.arguments) > len(self._state) + len(batch.specs):  # it takes a token
+                    raise ValueError("ordered effects are not supported in a pipeline")
                 specs = [shop.spec(x.type) for x in block.arguments]
                 arguments = [
                     *map(self._argument, self._state),
