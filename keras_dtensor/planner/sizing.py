@@ -16,6 +16,7 @@ from ..sharding.hybrid import AXES, Candidate, Sizes
 from . import links
 from .costs import ACTIVATIONS, GATHERED, GRADIENTS, OTHER, SLOTS, WEIGHTS
 from .profiles import DeviceProfile
+from .solving import too_few_rows
 from .workload import VOCABULARY, Work, Workload
 
 MODEL = "(the whole model)"
@@ -109,6 +110,7 @@ class Sizing:
             self.seconds(sizes),
             tuple((what, size) for what, size in memory if size),
             tuple(sorted(self._collectives(sizes), key=lambda one: -one.seconds)),
+            repeated=too_few_rows(self._load.problem.rows, sizes.rows),
         )
 
     def seconds(self, sizes: Sizes) -> float:
@@ -131,7 +133,8 @@ class Sizing:
         moved = share(work.moved, sizes.sequence_parallel) + state
         busy = (flops / profile.flops + moved / profile.memory_bandwidth) * self._busiest(sizes)
         busy += sum(one.seconds for one in self._collectives(sizes))
-        return busy / (1 - sizes.schedule.idle_share(parts)) + self._starts(sizes) * profile.latency
+        waiting = self._starts(sizes) * profile.latency
+        return float(busy / (1 - sizes.schedule.idle_share(parts)) + waiting)
 
     def _starts(self, sizes: Sizes) -> int:
         """How many programs, or turns of a loop, a device starts."""
@@ -173,7 +176,7 @@ class Sizing:
                 sent = links.sent(op, math.prod(mesh[name] for name in axes), size * share)
                 bandwidth, latency = links.rates(self._profile, op, mesh, axes)
                 seconds = sent / bandwidth + times * latency
-                found.append(Collective(op, axes, MODEL, times, round(sent), seconds))
+                found.append(Collective(op, axes, MODEL, times, round(sent), float(seconds)))
 
         (cast, summed, _), kernels = (
             self._totals(sizes.tensor),

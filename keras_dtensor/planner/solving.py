@@ -177,6 +177,12 @@ class _Memory:
         return tuple((name, round(size)) for name, size in ranked if size >= 1)
 
 
+def too_few_rows(rows: int | None, parts: int) -> tuple[str, ...]:
+    if not rows or rows >= parts:
+        return ()
+    return (f"the batch of {rows} row{'s' * (rows > 1)}, too few for {parts} devices",)
+
+
 def _repeated(costs: Costs, taken: dict[Unit, Option]) -> tuple[str, ...]:
     """Describes the work that several devices do alike, with the layers that have the most."""
     devices, rows = costs.options.grid.mesh.size, costs.options.problem.rows
@@ -186,9 +192,7 @@ def _repeated(costs: Costs, taken: dict[Unit, Option]) -> tuple[str, ...]:
         for node in unit.nodes:
             share += node.flops / devices
             excess[node.layer] += costs.flops(node, option) - node.flops / devices
-    notes = []
-    if rows and rows < (parts := costs.options.grid.parts(costs.options.grid.batch_axes)):
-        notes.append(f"the batch of {rows} row{'s' * (rows > 1)}, too few for {parts} devices")
+    notes = list(too_few_rows(rows, costs.options.grid.parts(costs.options.grid.batch_axes)))
     if share and (total := sum(excess.values())) > REPORTED_WORK * share:
         layers = sorted((x for x in excess if excess[x] > 1e-6 * total), key=lambda x: -excess[x])
         more = f" and {len(layers) - 3} more" if len(layers) > 3 else ""

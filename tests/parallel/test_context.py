@@ -179,15 +179,17 @@ def test_routed_experts_take_their_own_part_of_the_sequence(options, engine):
 
 
 @pytest.mark.engines("jax")
-def test_the_estimate_counts_the_split_or_is_left_out():
+def test_the_estimate_counts_the_split_also_of_one_row():
     def estimate(parts, rows=2):
         shapes = (keras.KerasTensor((rows, 64), "int32"),) * 2
         distribution = kd.HybridParallel(context=parts, devices=parts)
         return kd.plan(transformer(length=64), distribution, shapes).estimate
 
-    split, whole = estimate(8), estimate(1)
-    assert not split.repeated and estimate(8, rows=1) is None
-    assert dict(split.memory)["activations"] < dict(whole.memory)["activations"] / 4
+    whole = dict(estimate(1).memory)["activations"]
+    for rows in (2, 1):
+        split = estimate(8, rows)
+        assert not split.repeated
+        assert whole * rows / 32 < dict(split.memory)["activations"] < whole * rows / 8
 
 
 def test_a_checkpoint_and_a_plan_move_to_other_meshes(tmp_path):

@@ -197,7 +197,9 @@ def test_a_pipeline_has_its_fullest_stages_figures():
     plan = llama(sizes, rows=4)
     step = plan.compiled
     assert sorted(step.turns) == sorted(plan.schedule.turns(2))
-    assert step.memory_bytes - step.working_bytes < 0.2 * sum(p.bytes for p in plan.placements)
+    assert plan.bytes_per_device < 0.2 * sum(p.bytes for p in plan.placements)
+    held = step.memory_bytes - step.working_bytes  # with Adam's two slots
+    assert held == pytest.approx(3 * plan.bytes_per_device, rel=0.05)
     assert "__cudnn$fmhaSoftmaxBackward" in step.text
     sent = [c for c in step.collectives if c.op == "send" and c.dtype == "bfloat16"]
     assert sum(c.bytes for c in sent) >= 2 * LENGTH * WIDTH * 2
