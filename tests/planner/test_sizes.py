@@ -76,6 +76,8 @@ def test_experts_stay_and_tokens_travel_in_an_estimate():
     sent = {one.op: one.bytes for one in estimate.collectives}
     stacks = sum(w.numpy().nbytes for w in model.weights if w.ndim == 3)
     assert sent["all-to-all"] > 0 and sent["all-gather"] < stacks / 4
+    chosen = kd.plan(model, kd.AutoParallel(), batch)
+    assert all("HybridParallel" in p.source for p in chosen.placements if p.role == "weight")
 
 
 @on_jax

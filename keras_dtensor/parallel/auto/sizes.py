@@ -96,7 +96,9 @@ class Contest:
         """`checked` says that the compiler's figure will be held against the limit."""
         if not self._fitting():
             return self._from_solver(self._solver.best(checked))
-        self._solved = self._solver.fitting(checked)
+        # The solver takes routed experts for dense ones, which it could split in more ways.
+        if not any(weight.is_stack for weight in self._problem.weights):
+            self._solved = self._solver.fitting(checked)
         return self._winner()
 
     def smaller(self, needed: int) -> Plan:
