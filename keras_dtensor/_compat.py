@@ -265,6 +265,9 @@ def forget_loss(layer: keras.Layer, loss: Any) -> None:
 
 def set_added_losses(layer: keras.Layer, losses: Sequence[Any]) -> None:
     layer._clear_losses()
+    # A JAX step that is broken off in its loss leaves these, and the next would then have none.
+    for inner in layer._flatten_layers():
+        inner._losses_override.clear()
     layer._losses.extend(losses)
 
 

@@ -269,3 +269,19 @@ def test_an_accelerator_takes_the_chunks_in_a_loop(kind, tied, monkeypatch):
     step = kd.plan(model).compiled
     assert " while(" in step.text
     assert not re.search(r"all-gather\(.*/while/body", step.text)
+
+
+def test_added_losses_outlive_the_trace_that_finds_the_fused_loss():
+    class Own(keras.Sequential):
+        def compute_loss(self, x, y, y_pred, sample_weight=None, training=True):
+            return self.criterion(y, y_pred) + sum(self.losses)
+
+    def fitted(losses, **more):
+        keras.utils.set_random_seed(0)
+        model = Own([keras.Input((8,)), keras.layers.Dense(4, activity_regularizer="l2")])
+        model.criterion = losses.SparseCategoricalCrossentropy(from_logits=True)
+        model.compile(keras.optimizers.SGD(0.5))
+        history = model.fit(normal(8, 8), integers(4, 8), verbose=0, **more).history
+        return history, model.get_weights()
+
+    assert_close(fitted(kd.losses, distribution=kd.DataParallel()), fitted(keras.losses))
