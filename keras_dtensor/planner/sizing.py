@@ -237,6 +237,8 @@ class Sizing:
         gradients = w.bytes * w.is_trained / stored
         if parts > 1 or stages > 1:
             summed = by_stage(gradients, True)
+            if stages > 1:  # a piece makes all its gradients before it adds them to the totals
+                summed += np.bincount(np.searchsorted(ends, w.first), gradients, len(ends))[piece]
         else:
             summed = np.cumsum(np.bincount(work.finished, gradients, len(piece) + 1))[:-1]
         series = {

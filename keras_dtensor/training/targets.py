@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator
 
 import keras
@@ -38,7 +39,8 @@ def compiled(model: keras.Model, plan: Plan, given: Given, is_default: bool) -> 
         whole = planning.make_plan(structure, Planned(plan, is_default), plan.engine)
         with tracing.lent_cells(structure, [placed.layout for placed in whole.placements]):
             step = compiler.compile_step(whole, structure, given, dry=True)
-    return plan.with_compiled(step.report)
+    notes = dict.fromkeys((*plan.replicated, *sorted(step.program.replicated)))
+    return dataclasses.replace(plan, replicated=tuple(notes)).with_compiled(step.report)
 
 
 @contextlib.contextmanager

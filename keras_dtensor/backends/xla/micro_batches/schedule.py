@@ -32,6 +32,10 @@ class Pass(NamedTuple):
     results: list[Value]
     needs: Needs
 
+    @property
+    def is_costly(self) -> bool:
+        return any(op.has_product for op in self.needs.splits)
+
 
 def _behind_views(value: Value) -> Value:
     while (op := value.maker) and len(op.inputs) == 1 and rules.linear_inputs(op, [0]):
@@ -68,9 +72,11 @@ class Schedule:
             self._follow(op)
         self._defer_sums()
         self.passes, self.stages = self._arrange()
-        self.costly_passes = sum(any(op.has_product for op in p.needs.splits) for p in self.passes)
+        self.costly_passes = sum(one.is_costly for one in self.passes)
         if self.costly_passes > MAX_COSTLY_PASSES:
             raise self._refusal(max(self._part[x] for x in self.passes[-1].results))
+        if self.costly_passes > 1 and self.passes[-1].is_costly:
+            self._put_off()
 
     @property
     def notes(self) -> list[str]:
@@ -196,6 +202,24 @@ class Schedule:
                 self._part[op.outputs[0]] = times[op.outputs[0]]
                 self._from_parts.update(op.outputs)
 
+    def _put_off(self) -> None:
+        """Leave to the last pass what no pass waits for, so that the others need not go back."""
+        awaited = self._awaited(self.passes)
+        for value in (x for one in self.passes for x in one.results if x not in awaited):
+            self._part[value] = self._part[value]._replace(passes=len(self.passes) - 1)
+        self.passes, self.stages = self._arrange()
+
+    def _awaited(self, passes: list[Pass]) -> set[Value]:
+        """The whole values that these take, and all that those come of."""
+        found: set[Value] = set()
+        waiting = [x for one in passes for x in one.needs.taken]
+        while waiting:
+            if (value := waiting.pop()) not in found:
+                found.add(value)
+                if value.maker and value not in self._from_parts:
+                    waiting += value.maker.inputs
+        return found
+
     def _arrange(self) -> tuple[list[Pass], list[list[Op]]]:
         results: dict[int, list[Value]] = collections.defaultdict(list)
         outside = {op for op in self.block.ops if op.has_effect}
@@ -222,8 +246,10 @@ class Schedule:
                 passes.append(Pass(results[number], needs))
                 waiting += needs.taken
         stages: list[list[Op]] = [[] for _ in range(count + 1)]
+        awaited = self._awaited(passes)
         for op in filter(outside.__contains__, self.block.ops):
-            stages[max((self._whole[x].passes for x in op.inputs), default=0)].append(op)
+            first = max((self._whole[x].passes for x in op.inputs), default=0)
+            stages[count if awaited.isdisjoint(op.outputs) else first].append(op)
         return passes[::-1], stages
 
     def _refusal(self, time: _Time) -> RowsMeet:
