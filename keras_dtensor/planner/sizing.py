@@ -246,7 +246,7 @@ class Sizing:
             SLOTS: by_stage(w.slots / stored, False),
             GRADIENTS: summed,
             ACTIVATIONS: self._activations(sizes, work, ends, piece),
-            GATHERED: self._in_use(work, in_use, len(piece)),
+            GATHERED: self._in_use(work, in_use, stored > in_use, len(piece)),
         }
         peak = np.argmax(sum(series.values()))
         other = self._load.problem.other_bytes + self._load.batch_bytes * self._share_of_tokens(
@@ -276,14 +276,17 @@ class Sizing:
         alive += 3 * work.dispatched / max(work.dispatches, 1)  # in the experts' loop
         return alive * share
 
-    def _in_use(self, work: Work, in_use: np.ndarray, count: int) -> np.ndarray:
+    def _in_use(
+        self, work: Work, in_use: np.ndarray, is_gathered: np.ndarray, count: int
+    ) -> np.ndarray:
         """Kernels are cast and gathered ahead of their products, and their gradients wait whole."""
         w, changes = self._weights, np.zeros(count + 1)
         times, numbers = np.reshape(work.products, (-1, 2)).astype(int).T
         order = np.arange(len(times))
-        np.add.at(changes, times[np.maximum(order - PREFETCH, 0)], (w.cast / in_use)[numbers])
-        np.add.at(changes, times + 1, -(w.cast / in_use)[numbers])
-        made = np.flatnonzero((w.cast > 0) & (work.finished < count))
+        copies = w.cast / in_use * (is_gathered | (w.cast != w.bytes))
+        np.add.at(changes, times[np.maximum(order - PREFETCH, 0)], copies[numbers])
+        np.add.at(changes, times + 1, -copies[numbers])
+        made = np.flatnonzero((copies > 0) & (work.finished < count))
         made = made[np.argsort(work.finished[made])]
         later = np.minimum(np.arange(len(made)) + PREFETCH, len(made) - 1)
         np.add.at(changes, work.finished[made], (w.bytes / in_use)[made])
