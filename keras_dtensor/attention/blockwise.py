@@ -114,18 +114,21 @@ def of_seen_keys(
     count, (rows, length), turns = len(operands), query.shape[:2], ring.turns if ring else 1
     ranks, sees_any = _survey(mask, bias, rows, _Blocks(length), _Blocks(key.shape[1]), turns)
 
-    # All tensors are arguments, since in a loop or a branch JAX can't close over them.
-    @ops.custom_gradient
-    def attention(*given: Tensor) -> Any:
+    def loop(given: Sequence[Tensor]) -> _Loop:
         fixed = list(map(ops.stop_gradient, given))  # or a second tape would enter the loops
         query, key, value, bias = (*fixed[:count], None)[:4]
         own = mask._replace(tensors=fixed[count + 2 :])
-        loop = _Loop(query, key, value, bias, fixed[count], own, scoring, ring)
-        kept = loop.forward(fixed[count + 1])
+        return _Loop(query, key, value, bias, fixed[count], own, scoring, ring)
+
+    # All tensors are arguments, since in a loop or a branch JAX can't close over them.
+    @ops.custom_gradient
+    def attention(*given: Tensor) -> Any:
+        kept = loop(given).forward(given[count + 1])
 
         def gradients(*args: Any, upstream: Tensor = None) -> Any:
             upstream = args[0] if upstream is None else upstream
-            slopes = loop.backward(*map(ops.stop_gradient, (*kept, upstream)))
+            # A new loop, since a branch would keep the first one's operands beside those given.
+            slopes = loop(given).backward(*map(ops.stop_gradient, (*kept, upstream)))
             final = (last(again, slope, upstream, *given[:count]) for slope in slopes)
             return *final, *[None] * len(given[count:])
 
@@ -138,7 +141,22 @@ def of_seen_keys(
 def spread_evenly(result: Tensor, value: Tensor, sees_any: Tensor) -> Tensor:
     """Keras gives a query that may see no key the mean of all the values."""
     mean = ops.mean(ops.cast(value, wide(value)), axis=1, keepdims=True)
-    return ops.where(sees_any, result, ops.cast(with_heads(mean, result.shape[2]), result.dtype))
+    return either(sees_any, result, ops.cast(with_heads(mean, result.shape[2]), result.dtype))
+
+
+def either(condition: Tensor, array: Tensor, otherwise: Tensor) -> Tensor:
+    """`ops.where`, whose own gradient makes a branch keep a mask and zeros of the array's size."""
+
+    @ops.custom_gradient
+    def where(condition: Tensor, array: Tensor, otherwise: Tensor) -> Any:
+        def gradients(*args: Any, upstream: Tensor = None) -> Any:
+            upstream = args[0] if upstream is None else upstream
+            zero = ops.zeros((), upstream.dtype)
+            return None, ops.where(condition, upstream, zero), ops.where(condition, zero, upstream)
+
+        return ops.where(condition, array, otherwise), gradients
+
+    return where(ops.convert_to_tensor(condition), array, ops.broadcast_to(otherwise, array.shape))
 
 
 def with_heads(array: Tensor, count: int) -> Tensor:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from keras import ops
 
 from ..backends.aliases import Function, Tensor
-from .blockwise import spread_evenly
+from .blockwise import either, spread_evenly
 from .masks import HEADS, KEYS, Mask, for_rows
 from .parts import Parts
 
@@ -103,4 +103,4 @@ def _is_moderate(bias: Tensor, parts: Parts, key_ends: Tensor) -> Tensor:
 def _up_to(ends: Tensor, array: Tensor) -> Tensor:
     """Zeros from each row's end on, in the gradient too."""
     is_inside = ops.arange(array.shape[1]) < ends[:, None]
-    return ops.where(is_inside[:, :, None, None], array, ops.zeros((), array.dtype))
+    return either(is_inside[:, :, None, None], array, ops.zeros((), array.dtype))
