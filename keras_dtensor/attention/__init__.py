@@ -143,7 +143,8 @@ class Attentions(shortcuts.Shortcuts):
         tensors[1:3] = map(exchange.enough_heads, tensors[1:3])
         if exchange.stripes.parts > 1:
             kernel = functools.partial(fused_ring.attend, exchange, self._trace_again)
-            result = compute(exchange.in_blocks, kernel, *tensors)
+            with scopes.current().named(tags.ROWS_APART):
+                result = compute(exchange.in_blocks, kernel, *tensors)
         else:
             shared = [*map(exchange.to_heads, tensors[:3]), *map(exchange.like_scores, tensors[3:])]
             result = exchange.to_tokens(on_all(*shared, over=exchange.axes), queries)

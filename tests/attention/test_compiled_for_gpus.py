@@ -18,13 +18,26 @@ def by_name(inputs, outputs):
     return keras.Model(dict(zip(("x", "ids"), inputs, strict=True)), outputs)
 
 
-def compiled(labels=True, **options):
+def compiled(labels=True, distribution=None, **options):
     with kd.weightless():
         model = attending("llama", 512, by_name, width=64, dtype="mixed_bfloat16", **options)
     x = keras.KerasTensor((24, 512, 8))
     given = {"x": x, "ids": keras.KerasTensor((24, 512), "int32")}
-    eight = kd.DataParallel(kd.Mesh({"batch": 8}))
-    return kd.plan(model, eight, (given, x) if labels else given, compile_for="h100").compiled
+    distribution = distribution or kd.DataParallel(kd.Mesh({"batch": 8}))
+    return kd.plan(
+        model, distribution, (given, x) if labels else given, compile_for="h100"
+    ).compiled
+
+
+@pytest.mark.parametrize("stages", [1, 2])
+def test_micro_batches_on_one_gpu_a_stage_keep_only_what_the_kernel_needs(stages):
+    distribution = kd.HybridParallel(pipeline=stages, micro_batches=8, devices=stages)
+    step = compiled(distribution=distribution, heads=(4, 4))
+    assert "fmhaSoftmaxBackward" in step.text
+    results = re.findall(r"= \((.*)\) conditional\(", step.text)
+    # The result; and the query, the key, the value and the kernel's own result.
+    assert max(own.count("bf16[3,512,4,64]") for own in results) == 5
+    assert not any("pred[3,512,4,64]" in own for own in results)
 
 
 @pytest.mark.parametrize("around", [None, mirrored])

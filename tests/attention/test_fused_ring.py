@@ -5,7 +5,10 @@ import functools
 import numpy as np
 import pytest
 
-from .models import PADDINGS
+import keras_dtensor as kd
+
+from ..support import assert_fits_like_stock
+from .models import PADDINGS, attending, data
 from .test_fused import AT_THE_END, runs  # noqa: F401
 from .test_split import fitted
 
@@ -84,3 +87,16 @@ def test_padding_at_the_start_goes_round_in_blocks_when_it_comes(turns):
 def test_after_an_all_to_all_the_kernel_gets_whole_rows_of_its_own_heads(runs):  # noqa: F811
     fitted("tensor", "llama", AT_THE_END)
     assert set(runs) == {((4, 11, 1, 4), False, "PADDING_CAUSAL", None)}
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [{"devices": 1}, {"pipeline": 2, "devices": 2}, {"context": 2, "devices": 2}],
+    ids=["one device", "a stage of one", "a ring"],
+)
+def test_each_micro_batch_takes_the_kernel_if_its_own_padding_allows(turns, monkeypatch, sizes):
+    monkeypatch.setattr("jax.debug.callback", lambda _: None)  # or the step would not be cut
+    make = functools.partial(attending, "llama", heads=(3, 3))
+    distribution = kd.HybridParallel(**sizes, micro_batches=3)
+    plan = kd.plan(assert_fits_like_stock(make, distribution, *data()))
+    assert plan.compiled.attention[0].kernel == "fused" and not plan.replicated

@@ -11,7 +11,7 @@ from ...sharding.sites import Devices
 HOME: Devices = ()
 # On an array of the batch, for micro-batches to cut.
 ROWS = "kd_batch_rows"
-# On per-device code whose rows are independent, though it may ask what any of them needs.
+# On code whose rows are independent, though it may ask what any of them needs.
 ROWS_APART = "kd_rows_apart"
 # On a maximum over rows that only says how much work may be skipped, so each part can use its own.
 ONLY_SKIPS = "kd_only_skips"
@@ -19,7 +19,7 @@ ONLY_SKIPS = "kd_only_skips"
 _TAG = re.compile(r"kd_site(\d+)")
 _LAYER = re.compile(r"kd_layer(\d+)/?")
 _PART = re.compile(r"kd_part(\d+)")
-_ANY = re.compile(f"kd_(?:layer|site|part)\\d+|{ONLY_SKIPS}")
+_ANY = re.compile(f"kd_(?:layer|site|part)\\d+|{ROWS_APART}|{ONLY_SKIPS}")
 _known: list[Devices] = []
 
 

@@ -48,13 +48,17 @@ class Follower:
             return None
         return found if found.outputs[position] == form else None
 
+    def _within(self, op: Op) -> Follower:
+        return Follower(self._pieces, self._hints or tags.ROWS_APART in str(op.location))
+
     def _split(self, op: Op, given: Sequence[Form]) -> Split:
         if op.has_effect:
             raise _Meeting
         if op.blocks:
-            found = self._nested(op, list(given))
+            inner = self._within(op)
+            found = inner._nested(op, list(given))
             narrower = self._only_parts(op, found)
-            return found if narrower == list(found.inputs) else self._nested(op, narrower)
+            return found if narrower == list(found.inputs) else inner._nested(op, narrower)
         first = next(((n, x) for n, x in enumerate(given) if isinstance(x, Rows)), None)
         summed = [n for n, form in enumerate(given) if form == SUM]
         if first is not None:
@@ -91,7 +95,7 @@ class Follower:
         if None in outputs:
             if (combiner := rules.combiner(op)) is None:
                 raise _Meeting
-            is_hint = self._hints and combiner in ("and", "or")
+            is_hint = combiner in ("and", "or") and self._within(op)._hints
             is_hint |= combiner == "maximum" and tags.ONLY_SKIPS in str(op.location)
             joined = HINT if is_hint else Partial(combiner)
             outputs = [own or joined for own in outputs]
@@ -141,8 +145,7 @@ class Follower:
 
     def _nested(self, op: Op, given: list[Form]) -> Split:
         if op.name == MANUAL:
-            follower = Follower(self._pieces, tags.ROWS_APART in str(op.location))
-            flow = follower._flow(op.blocks[0], given)
+            flow = self._flow(op.blocks[0], given)
             return Split(tuple(given), tuple(flow.of(op.blocks[0].results)), (flow,))
         if op.name in BRANCHES:
             flows = [self._flow(block, given[1:]) for block in op.blocks]
