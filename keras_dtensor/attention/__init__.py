@@ -71,8 +71,8 @@ class Attentions(shortcuts.Shortcuts):
         if (bias := given["bias"]) is not None:
             bias = ops.convert_to_tensor(bias, dtype)
         scale, cap, flash = given["scale"], given["attn_logits_soft_cap"], given["flash_attention"]
-        kind = backends.current().device_kind()
-        if kind == "tpu":  # Keras's kernel there is causal when it has no mask, and can't be split
+        # Keras's kernel on TPUs is causal when it has no mask, and can't be split.
+        if backends.current().device_kind() == "tpu" or kernels.current().must_avoid_fused():
             flash = given["flash_attention"] = False
         has_kernel = flash is not False and _compat.can_fuse_attention(query, key, value, bias)
 

@@ -105,6 +105,9 @@ class Kernels(Protocol):
     def on_stacks(self, function: Function, *tensors: Tensor) -> Tensor:
         """This device's entry of `function` of the tensors' stacks, with its gradient."""
 
+    def must_avoid_fused(self) -> bool:
+        """Whether this step could not take the fused kernel, even if Keras would."""
+
     def fused(self, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
         """The fused kernel, with the options of `jax.nn.dot_product_attention`."""
 

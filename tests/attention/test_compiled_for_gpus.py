@@ -49,6 +49,18 @@ def test_the_kernel_gets_a_shared_bias_and_the_parts_of_the_mask(around):
     assert {c.op for c in step.collectives} == {"all-reduce"}
 
 
+def test_stages_made_by_hand_attend_in_blocks():
+    x = keras.Input((512, 64))
+    with kd.scope.placement("cpu", "0:0-1"):
+        early = keras.layers.MultiHeadAttention(2, 64, dtype="mixed_bfloat16")(x, x)
+    with kd.scope.placement("cpu", "0:2-3"):
+        model = keras.Model(x, keras.layers.Dense(64)(early))
+    model.compile("sgd", "mse")
+    batch, distribution = (keras.KerasTensor((8, 512, 64)),) * 2, kd.DataParallel(micro_batches=2)
+    step = kd.plan(model, distribution, batch, compile_for="h100").compiled
+    assert step.attention[0].kernel == "blockwise" and step.turns
+
+
 def test_the_kernels_go_round_a_ring_and_no_key_is_gathered():
     with kd.weightless():
         model = attending("mistral", 2048, by_name, heads=(2, 1), width=64, dtype="mixed_bfloat16")

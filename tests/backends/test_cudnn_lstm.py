@@ -13,8 +13,8 @@ from ..support import SQUARE, assert_fits_alike, normal
 pytestmark = pytest.mark.engines("jax")
 
 
-@pytest.mark.parametrize("both_ways", [False, True])
-def test_the_kernel_gets_each_devices_own_rows(both_ways, monkeypatch):
+@pytest.mark.parametrize(("both_ways", "parts"), [(False, 1), (True, 1), (False, 2)])
+def test_the_kernel_gets_each_devices_own_rows_unless_they_are_cut(both_ways, parts, monkeypatch):
     from jax.experimental import rnn
 
     from keras_dtensor.backends.jax import attention
@@ -41,5 +41,5 @@ def test_the_kernel_gets_each_devices_own_rows(both_ways, monkeypatch):
     for module in (m for m in asks if hasattr(m, "_is_gpu_available")):
         monkeypatch.setattr(module, "_is_gpu_available", lambda: tracing.current is not None)
     data = normal(13, 3, 4), normal(13, 3, 4, seed=1)
-    assert_fits_alike(make, kd.FullySharded(SQUARE), *data, batch_size=8)
-    assert rows == {2}  # the last five rows are padded to eight
+    assert_fits_alike(make, kd.FullySharded(SQUARE, micro_batches=parts), *data, batch_size=8)
+    assert rows == ({2} if parts == 1 else set())  # the last five rows are padded to eight

@@ -67,6 +67,12 @@ def on_stacks(function: Function, *tensors: Tensor) -> Tensor:
     return entry(*tensors)
 
 
+def must_avoid_fused() -> bool:
+    """Among placed layers it is a callback to the partitioner, which a pipeline can't cut."""
+    trace = tracing.current
+    return isinstance(trace, JaxTrace) and bool(trace.batch.stages and trace.batch.anchored)
+
+
 def fused(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
     return jax.nn.dot_product_attention(query, key, value, implementation="cudnn", **options)
 
@@ -164,6 +170,8 @@ def _lstm(stock: Function) -> Function:
         *args: Any,
         **kwargs: Any,
     ) -> tuple[Tensor, ...]:
+        if isinstance(trace := tracing.current, JaxTrace) and trace.batch.cut:
+            raise RuntimeError("cuDNN's LSTM can't be cut")  # Keras then takes its own loop
         if targets.current.get() and jax.local_devices()[0].platform != "gpu":
             reason = "cuDNN can't size an LSTM's memory without a GPU"
             warnings.warn(f"{reason}, so compile_for counts Keras's own loop.", stacklevel=2)

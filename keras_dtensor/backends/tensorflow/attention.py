@@ -129,6 +129,10 @@ def on_stacks(function: Function, *tensors: Tensor) -> Tensor:
         return entry(*map(tf.identity, tensors))
 
 
+def must_avoid_fused() -> bool:
+    return False
+
+
 def fused(*args: Any, **options: Any) -> Tensor:
     raise NotImplementedError("Keras has no fused attention on TensorFlow.")
 
