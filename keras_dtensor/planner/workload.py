@@ -138,8 +138,8 @@ class Work:
         is_weighted = not self._weighted.isdisjoint(given)
         meetings = max((self._meetings.get(value, 0) for value in given), default=0)
         for value in node.outputs:
-            shape = value.tensor.shape
-            is_one_row = self._problem.rows == 1 and reads and shape[:1] == (1,)
+            is_one_row = self._problem.rows == 1 and reads
+            is_one_row = is_one_row and (value.tensor.shape[:1] == (1,) or self._keeps_tokens(node))
             has_tokens = is_one_row or value.row is not None
             self._meetings[value] = meetings + (reads and is_weighted and not has_tokens)
             if has_tokens:
@@ -148,6 +148,12 @@ class Work:
             if is_weighted:
                 self._weighted.add(value)
         return reads or node.row is not None
+
+    def _keeps_tokens(self, node: Node) -> bool:
+        """Whatever its result's shape: TensorFlow flattens the tokens for a product."""
+        if node.kind is Kind.PRODUCT:
+            return not self._tokens.issuperset(_values(node))
+        return node.kind in (Kind.VIEW, *FUSED)
 
     def _hold(self, value: Value, extent: int, segment: int) -> None:
         start, end = value.node.time, value.until
