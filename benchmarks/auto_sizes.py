@@ -74,8 +74,10 @@ def compiled(name, arguments, devices, sizes):
     require(plan.bytes_per_device * 3 < sum(p.bytes for p in plan.placements), "it is not split")
     require({one.kernel for one in plan.compiled.attention} == {"fused"}, "attention is not fused")
     busy = compiled_time.of_step(steps[-1].program, plan, profile, rounds(plan, *arguments[-2:]))
+    is_hybrid = "pipeline" in plan.mesh.shape  # or else the solver has won
     return {
         "sizes": str(plan.estimate.nearest),
+        "arguments": plan.estimate.nearest.arguments() if is_hybrid else None,
         "seconds": (busy[0] + busy[1]) / (1 - busy[2]),
         "parts": busy,
         "memory": plan.compiled.memory_bytes,
@@ -105,7 +107,9 @@ def rows_of(title, model, *settings):
     show("Its estimate over that memory", f"{ours['estimate'] / ours['memory']:.2f}", "1 ± 0.15")
     show("Planning", f"{ours['planning']:.0f} s", "< 120")
     for sizes in settings:
-        show(f"`{sizes}`", figure(theirs := measured("compiled", *model, sizes)), "")
+        is_ours = ours["arguments"] == {"data": 1} | sizes
+        theirs = ours if is_ours else measured("compiled", *model, sizes)
+        show(f"`{sizes}`", "The same plan" if is_ours else figure(theirs), "")
         fitting += [theirs["seconds"]] * (theirs["memory"] <= LIMIT)
     show("Its time over the best that fits", f"{ours['seconds'] / min(fitting):.2f}", "≤ 1")
 
