@@ -74,10 +74,10 @@ def compiled(name, arguments, devices, sizes):
     require(plan.bytes_per_device * 3 < sum(p.bytes for p in plan.placements), "it is not split")
     require({one.kernel for one in plan.compiled.attention} == {"fused"}, "attention is not fused")
     busy = compiled_time.of_step(steps[-1].program, plan, profile, rounds(plan, *arguments[-2:]))
-    is_hybrid = "pipeline" in plan.mesh.shape  # or else the solver has won
+    has_chosen_sizes = not sizes and "pipeline" in plan.mesh.shape  # and not the solver's layouts
     return {
         "sizes": str(plan.estimate.nearest),
-        "arguments": plan.estimate.nearest.arguments() if is_hybrid else None,
+        "arguments": plan.estimate.nearest.arguments() if has_chosen_sizes else None,
         "seconds": (busy[0] + busy[1]) / (1 - busy[2]),
         "parts": busy,
         "memory": plan.compiled.memory_bytes,
