@@ -13,6 +13,7 @@ if not _is_command():  # the launcher starts at once, and needs no Keras backend
     from .checkpoint.hugging_face.exporting import export_to_transformers
     from .cluster import ClusterError
     from .data.rows import input_shard, per_process
+    from .documents.packing import pack_documents
     from .lora.peft import enable_lora
     from .lora.switch import lora_disabled
     from .parallel.auto.distribution import AutoParallel
@@ -78,6 +79,7 @@ __all__ = [
     "losses",
     "num_clients",
     "pack",
+    "pack_documents",
     "per_process",
     "plan",
     "relayout",

@@ -37,8 +37,9 @@ __all__ = ["BaseOptimizer", "serialization_lib"]
 
 # Initialisers and `keras.random` both look their functions up in this module at call time.
 backend_random = backend.random
-# So does `keras.ops.dot_product_attention` in this one.
+# So do `keras.ops.dot_product_attention` and the products in these.
 backend_nn = getattr(backend, "ops", backend).nn
+backend_numpy = getattr(backend, "ops", backend).numpy
 get_mask = masking.get_keras_mask
 set_mask = masking.set_keras_mask
 in_stateless_scope = stateless_scope.in_stateless_scope
@@ -289,6 +290,11 @@ def forget_arguments(layer: keras.Layer, suffix: str) -> None:
 
 def inside_layer_call() -> bool:
     return global_state.get_global_attribute("current_call_ctx") is not None
+
+
+def is_called_for_training() -> bool | None:
+    """Return the `training` that a layer's call would inherit from the layers around it."""
+    return getattr(global_state.get_global_attribute("current_call_ctx"), "training", None)
 
 
 def added_losses(layer: keras.Layer) -> list[Any]:

@@ -26,6 +26,7 @@ class Shortcut(enum.Enum):
     EXPANSION = "expanding quantised kernels again"
     BLOCKWISE = "blockwise attention"
     KERNELS = "cuDNN's kernels"
+    FLOAT8 = "float8 products"
     EXPERTS = "routed experts"
     FUSED_LOSS = "the fused loss"
     MICRO_BATCHES = "micro-batches"

@@ -72,6 +72,8 @@ class Attentions(shortcuts.Shortcuts):
     def __init__(self, engine: str, plan: Plan | None = None, is_off: bool = False) -> None:
         super().__init__(engine, is_off)
         self._plan = plan
+        # Whether attention is recognised where it is written with products and a softmax.
+        self.reads_products = True
         self.calls: list[Attention] = []
         self.splits: list[SplitAttention] = []
 

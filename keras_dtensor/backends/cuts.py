@@ -1,4 +1,4 @@
-"""Says how a batch's rows are split into micro-batches."""
+"""Says how a batch's rows are split into micro-batches, and what prevents a split."""
 
 from __future__ import annotations
 
@@ -45,3 +45,14 @@ class CrossExampleDependency(Exception):
 
     def __init__(self, layer: int | None) -> None:
         self.layer = layer
+
+
+class TokenDependency(NamedTuple):
+    """An op by which a token's result depends on other tokens, or else on its place in the row.
+
+    `layer` is the number in the op's tag.
+    """
+
+    layer: int | None
+    op: str
+    is_positional: bool

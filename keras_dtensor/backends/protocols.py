@@ -18,7 +18,7 @@ from ..sharding.layout import Axes, Shape
 from ..sharding.options import Options
 from ..sharding.schedules import StageTask
 from .aliases import ArrayLike, Tensor, Tree
-from .cuts import Cut
+from .cuts import Cut, TokenDependency
 from .effects import Effects
 from .passes.graph import Graph
 from .results import Check, Result
@@ -66,6 +66,8 @@ class Batch:
     stages: Staging | None = None
     # Whether cuDNN's kernels may be used.
     takes_kernels: bool = True
+    # Whether products of values that were rounded to float8 may be computed in float8.
+    takes_float8: bool = True
 
     @property
     def parts(self) -> int:
@@ -292,6 +294,11 @@ class Backend(Protocol):
         self, function: StepFunction, batch: Batch, cells: Sequence[Cell], engine: str
     ) -> Graph:
         """Trace `function` for the planner, without using any device."""
+
+    def token_dependency(
+        self, function: StepFunction, batch: Batch, cells: Sequence[Cell], length: int
+    ) -> TokenDependency | None:
+        """Find what keeps `function` from treating each of a row's `length` tokens alike, alone."""
 
     def shutdown(self) -> None: ...
 

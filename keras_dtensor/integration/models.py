@@ -8,7 +8,7 @@ from typing import Any
 
 import keras
 
-from .. import _compat, backends, context, tensors
+from .. import _compat, backends, context, documents, tensors
 from ..backends.aliases import DistributionLike, Function, Tree
 from ..backends.protocols import tracing
 from ..backends.tensors import in_model
@@ -106,15 +106,20 @@ def exporter(stock: Function) -> Function:
 def layer_caller(stock: Function) -> Function:
     def __call__(self: keras.Layer, *args: Any, **kwargs: Any) -> Any:
         if (trace := tracing.current) is not None:
-            with context.inside(self, (args, kwargs)), mixtures.routed(self, (args, kwargs)):
-                outputs = stock(self, *context.layer_arguments(self, args), **kwargs)
-                return context.layer_called(trace, self, (args, kwargs), outputs)
+            with (
+                documents.unpacked(self, (args, kwargs)) as given,
+                context.inside(self, given),
+                mixtures.routed(self, given),
+            ):
+                outputs = stock(self, *context.layer_arguments(self, given[0]), **given[1])
+                return context.layer_called(trace, self, given, outputs)
         if isinstance(self, keras.Model) and _is_eager_call(self, (args, kwargs)):
             session = session_of(self) or api.inherited_session(self)
             session = session or api.session_for_tables(self)
             if session is not None:
                 return loops.call(session, functools.partial(__call__, self), args, kwargs)
-        return stock(self, *args, **kwargs)
+        given = documents.for_shapes(self, (args, kwargs))
+        return stock(self, *given[0], **given[1])
 
     return __call__
 

@@ -20,6 +20,9 @@ from ..backends.protocols import Batch, Input, Program, Spec
 from ..backends.staging import Staging
 from ..context import Interceptor
 from ..data import trees
+from ..data.sample import Bounds, Sample
+from ..documents import Documents
+from ..documents.signatures import refuse_unread
 from ..experts import Routed
 from ..lora.expanding import Expanding
 from ..lora.factored import Factoring
@@ -36,6 +39,7 @@ from ..shortcuts import Shortcut
 from ..variables.captures import Captures
 from ..variables.creation import OptimizerBuilds
 from ..variables.structure import Structure
+from . import independence
 from .micro_batches import MicroBatches
 
 # A short batch that needs this much more working memory than a full one is worth a warning.
@@ -76,6 +80,8 @@ class Compiled:
     shortcuts: Sequence[Shortcut]
     # Of a step that stands for eager code: the layers' attributes, as its trace left them.
     attributes: Hashable = None
+    # What the host must find of a batch before this step may run on it.
+    bounds: Bounds = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
     def report(self) -> CompiledStep:
@@ -157,7 +163,11 @@ def compile_step(plan: Plan, structure: Structure, given: Given, *, dry: bool = 
     (task, skeleton, arrays), model = given, structure.layers["."]
     plan = pipeline.as_one_stage(whole := _without(plan, task.without))
     takes_kernels, training = Shortcut.KERNELS not in task.without, task.name == "train"
-    batch = dataclasses.replace(_batch(plan, arrays), takes_kernels=takes_kernels)
+    batch = dataclasses.replace(
+        _batch(plan, arrays),
+        takes_kernels=takes_kernels,
+        takes_float8=Shortcut.FLOAT8 not in task.without,
+    )
     cells = [entry.variable.cell for entry in structure.entries]
     captures = Captures(None if dry else whole.mesh)
     placements = Placements(whole is plan and any(x.layout.mesh != plan.mesh for x in cells))
@@ -172,15 +182,19 @@ def compile_step(plan: Plan, structure: Structure, given: Given, *, dry: bool = 
     expanding = Expanding(
         not training or plan.engine != "xla" or Shortcut.EXPANSION in task.without
     )
+    sample, documents = Sample(arrays), Documents(plan.engine)
     chain = [captures, placements, *parts.interceptors, *planned, heads, attentions, mixtures]
-    chain += [lora, expanding, *([pipeline.Tags(whole)] if whole.stages else [])]
+    chain += [sample, documents, lora, expanding, *([pipeline.Tags(whole)] if whole.stages else [])]
     chain += [*task.interceptors, OptimizerBuilds()]
     outputs: list[trees.Skeleton] = []
 
     def function(inputs: Sequence[Tensor]) -> list[Tensor]:
         with context.step(structure.layers, chain):
+            sample.inputs = inputs
             result = context.result(parts.run(lambda x: task.function(skeleton.fill(x)), inputs))
             shape, tensors = trees.split(result, keras.ops.convert_to_tensor, task.masks)
+        if not documents.calls:
+            refuse_unread(skeleton.fill(inputs), structure.layers.values())
         outputs.append(shape)
         return tensors
 
@@ -196,6 +210,7 @@ def compile_step(plan: Plan, structure: Structure, given: Given, *, dry: bool = 
             Shortcut.EXPANSION: expanding.is_taken,
             Shortcut.BLOCKWISE: attentions.is_taken,
             Shortcut.KERNELS: "fused" in kernels or (has_lstm and _has_cudnn() and takes_kernels),
+            Shortcut.FLOAT8: batch.takes_float8 and plan.engine == "xla" and _has_float8(structure),
             Shortcut.EXPERTS: mixtures.is_taken,
             Shortcut.FUSED_LOSS: heads.is_used,
             Shortcut.MICRO_BATCHES: parts.cut,
@@ -214,15 +229,17 @@ def compile_step(plan: Plan, structure: Structure, given: Given, *, dry: bool = 
                 program = backends.current().compile(
                     function, parts.told(batch), cells, plan.engine
                 )
+            independence.prove(structure, documents.calls)
             program.replicated |= parts.notes | mixtures.notes | contexts.notes
             if plan.remat and training and batch.anchored and not batch.stages:
                 program.replicated.add("the activations (DTensor's stages recompute none)")
             batch = dataclasses.replace(batch, sample=())
             about = captures, backends.current().device_name(), paths()
             about_layers = attentions.calls, mixtures.calls, attentions.splits, taken()
-            return Compiled(task.name, program, batch, outputs[-1], *(about + about_layers))
+            about_step = task.name, program, batch, outputs[-1]
+            return Compiled(*(about_step + about + about_layers), bounds=sample.bounds)
         except Bypassed:
-            heads.fuses = False
+            heads.fuses = attentions.reads_products = False
         except CrossExampleDependency as dependency:
             parts.cannot_split(None if dependency.layer is None else paths()[dependency.layer])
         except (TypeError, NotImplementedError, LookupError) as error:
@@ -263,6 +280,11 @@ def _batch(plan: Plan, arrays: Sequence[Input]) -> Batch:
 
 def _has_cudnn() -> bool:
     return keras.backend.backend() == "jax" and backends.current().device_kind() == "gpu"
+
+
+def _has_float8(structure: Structure) -> bool:
+    modes = {getattr(layer, "quantization_mode", None) for layer in structure.layers.values()}
+    return "float8" in modes and backends.current().device_kind() == "gpu"
 
 
 def _has_fused_loss(model: keras.Model, task: Task) -> bool:

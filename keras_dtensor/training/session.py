@@ -14,7 +14,7 @@ from ..backends.aliases import Function, Tree
 from ..backends.protocols import Result
 from ..backends.tensors import off_mesh
 from ..context import Local
-from ..data import keys, trees
+from ..data import keys, sample, trees
 from ..data.rows import Comparison
 from ..lora import switch
 from ..parallel.auto.replanning import STEPS
@@ -139,7 +139,8 @@ class Session:
         arguments, settings = skeleton.key(), self._backend.trace_settings()
         key = task.name, task.variant, arguments, specs, scopes.current(), settings, switch.key()
         compiled = self.programs.get(key)
-        if compiled is not None and compiled.attributes == self._attributes(task):
+        is_current = compiled is not None and compiled.attributes == self._attributes(task)
+        if compiled and is_current and sample.is_within(compiled.bounds, arrays):
             return compiled
         compiled = self.plan_and_compile(given)
         while self._needs_smaller_plan(compiled):  # the planner bounds its attempts

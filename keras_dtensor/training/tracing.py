@@ -20,6 +20,7 @@ from ..backends.passes.graph import Graph
 from ..backends.protocols import Spec, Trace
 from ..context import Interceptor, Output
 from ..data import trees
+from ..documents import Documents
 from ..experts import Mixtures
 from ..lora.factored import Factoring
 from ..losses.placeholder import Heads
@@ -50,8 +51,8 @@ def trace_step(
     The layers `laid_out` are marked even if they only pass on another's output. The step works
     through `parts` micro-batches.
     """
-    heads = Heads(devices * parts, None)
-    return context.retracing(lambda: _trace_once(model, given, engine, laid_out, heads, parts))
+    shortcuts = Heads(devices * parts, None), Attentions(engine)
+    return context.retracing(lambda: _trace_once(model, given, engine, laid_out, *shortcuts, parts))
 
 
 def _trace_once(
@@ -60,6 +61,7 @@ def _trace_once(
     engine: str,
     laid_out: Collection[str],
     heads: Heads,
+    attentions: Attentions,
     parts: int,
 ) -> Problem:
     task, skeleton, arrays = given
@@ -70,7 +72,7 @@ def _trace_once(
     trained: list[keras.Variable] = []
 
     def function(inputs: Sequence[Tensor]) -> list[Tensor]:
-        chain = [held, Captures(), marker, heads, Attentions(engine), Mixtures(engine)]
+        chain = [held, Captures(), marker, heads, attentions, Mixtures(engine), Documents(engine)]
         chain.append(Factoring(structure.layers.values()))
         with context.step(structure.layers, chain):
             result = task.function(skeleton.fill(inputs))
@@ -90,7 +92,7 @@ def _trace_once(
             with _compat.without_stock_distribution():
                 graph = backends.current().trace_graph(function, batch, cells, engine)
         except Bypassed:
-            heads.fuses = False
+            heads.fuses = attentions.reads_products = False
             raise context.Retrace from None
         finally:
             _compat.set_added_losses(model, [])  # they are the trace's tensors

@@ -15,12 +15,14 @@ from ...patching import Patch
 from ...sharding import Layout, blocks
 from ...sharding.blocks import Source
 from ..aliases import ArrayLike, Tensor
+from ..cuts import TokenDependency
 from ..passes.graph import Graph
 from ..protocols import Batch, Program, Spec, StepFunction
 from ..storage import transfer
 from ..storage.cell import Cell
 from ..xla import _compat, arrays, cache, debugging, targets
 from ..xla.executor import XlaProgram
+from ..xla.micro_batches import independence
 from ..xla.pipelines import Pipeline
 from ..xla.stores import XlaStore
 from . import attention, to_graph, tracer
@@ -120,6 +122,12 @@ class Adapter:
     ) -> Graph:
         with _refusing_debuggers():
             return to_graph.read(*tracer.record(function, batch, cells)[:2])
+
+    def token_dependency(
+        self, function: StepFunction, batch: Batch, cells: Sequence[Cell], length: int
+    ) -> TokenDependency | None:
+        step = tracer.trace(function, batch, cells)
+        return independence.find(step, batch.specs, (batch.rows, length))
 
     def shutdown(self) -> None:
         jax.clear_caches()

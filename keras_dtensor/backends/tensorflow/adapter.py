@@ -19,6 +19,7 @@ from ...sharding import Layout, blocks
 from ...sharding.blocks import Source
 from .. import has_jax
 from ..aliases import ArrayLike, Tensor, Tree
+from ..cuts import TokenDependency
 from ..passes.graph import Graph
 from ..protocols import Batch, Program, PureStep, Spec, StepFunction
 from ..storage.cell import Cell
@@ -175,6 +176,13 @@ class Adapter:
         self, function: StepFunction, batch: Batch, cells: Sequence[Cell], engine: str
     ) -> Graph:
         return to_graph.read(GraphStep(function, batch), batch, engine)
+
+    def token_dependency(
+        self, function: StepFunction, batch: Batch, cells: Sequence[Cell], length: int
+    ) -> TokenDependency | None:
+        from . import xla_bridge
+
+        return xla_bridge.token_dependency(GraphStep(function, batch), batch, length)
 
     def shutdown(self) -> None:
         _compat.clear_kernels()

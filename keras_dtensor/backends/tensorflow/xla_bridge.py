@@ -8,19 +8,22 @@ import json
 from collections.abc import Callable, Sequence
 
 import jax
+import numpy as np
 import tensorflow as tf
 
 from ...sharding import Axes, EngineError
 from ..aliases import Tensor
+from ..cuts import TokenDependency
 from ..passes import tags
 from ..protocols import Batch, Program, PureStep, Spec
 from ..xla._compat import call_hlo
 from ..xla.constraints import CONSTRAINT_TARGET
 from ..xla.executor import XlaProgram
+from ..xla.micro_batches import independence
 from ..xla.pipelines import Pipeline
 from . import _compat, arrays
 from .functionalize import Functionalizer
-from .programs import flat_function
+from .programs import GraphStep, flat_function
 
 
 class XlaFunctionalizer(Functionalizer):
@@ -49,6 +52,14 @@ def compile_step(step: PureStep, batch: Batch) -> Program:
     # TensorFlow's programs hold 64-bit values, which JAX would otherwise narrow.
     x64 = functools.partial(jax.enable_x64, True)
     return (Pipeline if batch.stages else XlaProgram)(_bridged(step, batch.specs), batch, x64)
+
+
+def token_dependency(step: GraphStep, batch: Batch, length: int) -> TokenDependency | None:
+    """Act as `Backend.token_dependency`."""
+    zeros = [np.broadcast_to(np.zeros((), dtype), shape) for shape, dtype in batch.specs]
+    specs = [Spec(x.shape, x.dtype) for x in (*step.batch_arrays(zeros), *step.live_arrays(False))]
+    with jax.enable_x64(True):
+        return independence.find(_bridged(step.pure(), specs), specs, (batch.rows, length))
 
 
 def _bridged(step: PureStep, specs: Sequence[Spec]) -> PureStep:

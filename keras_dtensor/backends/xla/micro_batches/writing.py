@@ -70,10 +70,13 @@ def _write_pass(schedule: Schedule, one: Pass, outside: dict[PlacedValue, Native
 
 
 class Writer:
-    """Emits one block's ops for one micro-batch. `made` holds the MLIR values emitted so far."""
+    """Emits one block's ops for one micro-batch. `made` holds the MLIR values emitted so far.
+
+    Only ops with blocks need the `schedule`.
+    """
 
     def __init__(
-        self, schedule: Schedule, micro_batch: MicroBatch, made: dict[PlacedValue, Native]
+        self, schedule: Schedule | None, micro_batch: MicroBatch, made: dict[PlacedValue, Native]
     ) -> None:
         self._schedule, self._micro_batch, self._made = schedule, micro_batch, made
 
@@ -181,11 +184,9 @@ class Writer:
     ) -> list[Native]:
         wanted = list(zip(block.results, placements, strict=True))
         effects = [op for op in block.ops if op.has_effect]
-        self.run(
-            BackwardSlice(
-                placed, self._schedule.propagator.backward, wanted, effects=effects
-            ).in_order(block)
-        )
+        assert self._schedule is not None
+        backward = self._schedule.propagator.backward
+        self.run(BackwardSlice(placed, backward, wanted, effects=effects).in_order(block))
         return [self.get(*result) for result in wanted]
 
 
