@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 # The features whose patches wait for their first use.
-SCOPES, TABLES, TENSORS, FUSED_LOSS = "scopes", "tables", "tensors", "fused loss"
+SCOPES, TABLES, TENSORS, BYPASSES = "scopes", "tables", "tensors", "bypassed tensors"
 TARGETS, JOB, JOB_CACHE = "compile_for", "job", "job cache"
 LORA, PEFT_LORA, WEIGHTLESS = "LoRA", "kd.enable_lora", "kd.weightless"
 

@@ -78,7 +78,7 @@ def small_blocks(monkeypatch):
     from keras_dtensor import attention
 
     monkeypatch.setattr(attention, "LONG", 8)
-    monkeypatch.setattr(attention.blockwise, "SMALLEST_BLOCK", 4)
+    monkeypatch.setattr(attention.blocks, "SMALLEST_BLOCK", 4)
 
 
 @pytest.fixture(autouse=True)

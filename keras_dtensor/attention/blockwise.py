@@ -4,9 +4,6 @@ The scores are computed one block of queries by one block of keys at a time, wit
 so memory is linear in the sequence. A first pass over the mask finds the pairs of blocks that are
 not wholly masked, and one loop visits only those. The backward pass computes each pair's scores
 again, and adds up dq, dk and dv.
-
-The query, key and value have the shape (rows, tokens, heads, width). The mask's tensors and the
-bias broadcast to the scores, and may have fewer rows than the query: see `masks.expand_rows`.
 """
 
 from __future__ import annotations
@@ -18,21 +15,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from keras import ops
 
-from .. import backends
 from ..backends import attention as kernels
+from ..backends import routing
 from ..backends.aliases import Function, Tensor
 from ..shortcuts import first_order_only, repeat, wide
+from . import blocks, masks
+from .blocks import Block, Blocks
+from .calls import Call, Scoring
 from .masks import HEADS, KEYS, QUERIES, Mask, Term, expand_rows
-
-# A block is about a quarter of the sequence, within these bounds. On a CPU it should fit the cache.
-SMALLEST_BLOCK, LARGEST_BLOCK, LARGEST_ON_CPUS = 128, 1024, 128
-
-
-class Scoring(NamedTuple):
-    """Turns a query's product with a key into a score: a scale, and then any tanh soft cap."""
-
-    scale: float
-    soft_cap: float | None = None
 
 
 class Ring(NamedTuple):
@@ -48,115 +38,50 @@ class Ring(NamedTuple):
     exists: Term | None
 
 
-class _Block(NamedTuple):
-    """`size` positions of a sequence, from `start` on.
-
-    The last block starts early, so that all have one size. `is_own` is false where it overlaps the
-    block before it.
-    """
-
-    start: Tensor
-    size: int
-    is_own: Tensor
-
-    def of(self, array: Tensor, dimension: int) -> Tensor:
-        """Slice this block out of `array`. A dimension that is broadcast stays as it is."""
-        if array.shape[dimension] in (1, self.size):
-            return array
-        shape = [self.size if d == dimension else size for d, size in enumerate(array.shape)]
-        return ops.slice(array, self._corner(array, dimension), shape)
-
-    def put(self, array: Tensor, dimension: int, part: Tensor) -> Tensor:
-        return _update(array, self._corner(array, dimension), part)
-
-    def add(self, array: Tensor, dimension: int, part: Tensor) -> Tensor:
-        return self.put(array, dimension, self.of(array, dimension) + part)
-
-    def _corner(self, array: Tensor, dimension: int) -> list[Tensor]:
-        return [self.start if d == dimension else 0 for d in range(len(array.shape))]
-
-
-class _Blocks(NamedTuple):
-    """Cuts a sequence of `length` tokens into `parts` blocks of one `size`."""
-
-    length: int
-
-    @property
-    def size(self) -> int:
-        quarter = 1 << max(self.length // 4, 1).bit_length() - 1
-        largest = LARGEST_ON_CPUS if backends.current().device_kind() == "cpu" else LARGEST_BLOCK
-        return min(max(quarter, SMALLEST_BLOCK), largest, self.length)
-
-    @property
-    def parts(self) -> int:
-        return -(-self.length // self.size)
-
-    def block(self, number: Tensor) -> _Block:
-        start = ops.minimum(number * self.size, self.length - self.size)
-        return _Block(
-            start, self.size, start + ops.arange(self.size, dtype="int32") >= number * self.size
-        )
-
-
-def attend(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    bias: Tensor,
-    mask: Mask,
-    scoring: Scoring,
-    retrace: Callable[[], None],
-) -> Tensor:
+def attend(call: Call, retrace: Callable[[], None]) -> Tensor:
     """Compute attention as Keras does, also for queries that see no key.
 
     `retrace` is called, and must raise, if the gradient is differentiated again.
     """
-    result, sees_any = flash_attention(query, key, value, bias, mask, scoring, retrace)
-    return fill_fully_masked(result, value, sees_any)
+    result, sees_any = flash_attention(call, retrace)
+    return fill_fully_masked(result, call, sees_any)
 
 
 def flash_attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    bias: Tensor,
-    mask: Mask,
-    scoring: Scoring,
-    retrace: Callable[[], None],
-    ring: Ring | None = None,
+    call: Call, retrace: Callable[[], None], ring: Ring | None = None
 ) -> tuple[Tensor, Tensor]:
     """Return the output, and which queries see any key. The output is right for those alone."""
-    operands = [query, key, value, *([] if bias is None else [bias])]
-    count, (rows, length), steps = len(operands), query.shape[:2], ring.size if ring else 1
-    schedule, sees_any = _schedule(mask, bias, rows, _Blocks(length), _Blocks(key.shape[1]), steps)
+    schedule, sees_any = blocks.schedule(call, ring.size if ring else 1)
+    trained = [0, 1, 2, *(3 + number for number in call.scoring.trained)]
+    trained += [] if call.bias is None else [len(call.tensors) - 1]
 
-    def loop(given: Sequence[Tensor]) -> _Loop:
-        fixed = list(map(ops.stop_gradient, given))  # or a second tape would enter the loops
-        query, key, value, bias = (*fixed[:count], None)[:4]
-        own = mask._replace(tensors=fixed[count + 2 :])
-        return _Loop(query, key, value, bias, fixed[count], own, scoring, ring)
+    def loop(schedule: Tensor, given: Sequence[Tensor]) -> _Loop:
+        # Or a second tape would enter the loops.
+        return _Loop(*call.on(list(map(ops.stop_gradient, given))), schedule, ring)
 
     # All tensors are arguments, since in a loop or a branch JAX can't close over them.
     @ops.custom_gradient
-    def attention(*given: Tensor) -> Any:
-        residuals = loop(given).forward(given[count + 1])
+    def attention(schedule: Tensor, sees_any: Tensor, *given: Tensor) -> Any:
+        residuals = loop(schedule, given).forward(sees_any)
 
         def backward(*args: Any, upstream: Tensor = None) -> Any:
             upstream = args[0] if upstream is None else upstream
             # A new loop, since a branch would keep the first one's operands beside those given.
-            gradients = loop(given).backward(*map(ops.stop_gradient, (*residuals, upstream)))
-            final = (first_order_only(retrace, x, upstream, *given[:count]) for x in gradients)
-            return *final, *[None] * len(given[count:])
+            kept = map(ops.stop_gradient, (*residuals, upstream))
+            gradients, sources = loop(schedule, given).backward(*kept), [given[n] for n in trained]
+            final = (first_order_only(retrace, x, upstream, *sources) for x in gradients)
+            return None, None, *map(dict(zip(trained, final, strict=True)).get, range(len(given)))
 
         return residuals[0], backward
 
-    result = attention(*operands, schedule, sees_any, *mask.tensors)
-    return result, ops.transpose(sees_any, (0, 2, 1, 3))
+    return attention(schedule, sees_any, *call.tensors), ops.transpose(sees_any, (0, 2, 1, 3))
 
 
-def fill_fully_masked(result: Tensor, value: Tensor, sees_any: Tensor) -> Tensor:
-    """Give each query that sees no key the mean of all the values, as Keras does."""
-    mean = ops.mean(ops.cast(value, wide(value)), axis=1, keepdims=True)
+def fill_fully_masked(result: Tensor, call: Call, sees_any: Tensor) -> Tensor:
+    """Give each query that sees no key what the model would: zeros, or the values' mean."""
+    if call.scoring.zeroes_blind:
+        return select(sees_any, result, ops.zeros((), result.dtype))
+    mean = ops.mean(ops.cast(call.value, wide(call.value)), axis=1, keepdims=True)
     return select(sees_any, result, ops.cast(repeat_heads(mean, result.shape[2]), result.dtype))
 
 
@@ -188,49 +113,6 @@ def repeat_heads(array: Tensor, count: int) -> Tensor:
     return ops.reshape(array, (rows, length, count, width))
 
 
-def _schedule(
-    mask: Mask, bias: Tensor, rows: int, queries: _Blocks, keys: _Blocks, steps: int
-) -> tuple[Tensor, Tensor]:
-    """Find the pairs of blocks that must be computed, and the queries that see any key.
-
-    The schedule has a row for each of a ring's `steps`, with an entry for each pair in row-major
-    order: how many pairs up to that one are needed. The batch's rows and heads stay apart until the
-    loop is over, so that it has no collective.
-    """
-    hides_nothing = mask.term.op == "constant" and mask.term.detail.all()
-    bias = None if bias is None or hides_nothing else ops.stop_gradient(bias)
-    given = [*mask.tensors, *([] if bias is None else [bias])]
-    rows = rows if any(x.shape[0] > 1 for x in given) else 1
-    heads = max([1, *(x.shape[HEADS] for x in given)])
-
-    def step(number: Tensor, needed: Tensor, sees_any: Tensor) -> tuple[Tensor, ...]:
-        block = queries.block(number)
-
-        def cut(array: Tensor) -> Tensor:
-            return expand_rows(block.of(array, QUERIES), rows)
-
-        allowed = mask.evaluate(mask.term, cut)
-        by_key, by_query = ops.any(allowed, QUERIES), ops.any(allowed, KEYS, keepdims=True)
-        if bias is not None:
-            # If a query's keys all have a bias as low as a masked score, the masked keys count.
-            is_above = ops.cast(cut(bias), wide(bias)) > kernels.current().MASKED_SCORE / 2
-            is_sunk = by_query & ~ops.any(allowed & is_above, KEYS, keepdims=True)
-            by_key = by_key | ops.any(is_sunk, QUERIES)
-        by_key = ops.broadcast_to(by_key, (rows, heads, steps * keys.length))
-        by_key = ops.reshape(by_key, (rows, heads, steps, keys.length))
-        by_key = ops.pad(by_key, [*[(0, 0)] * 3, (0, -keys.length % keys.size)])
-        by_block = ops.any(ops.reshape(by_key, (rows, heads, steps, 1, keys.parts, keys.size)), -1)
-        by_query = ops.broadcast_to(by_query, (rows, heads, block.size, 1))
-        needed = _update(needed, [0, 0, 0, number, 0], by_block)
-        return number + 1, needed, block.put(sees_any, QUERIES, by_query)
-
-    shapes = (steps, queries.parts, keys.parts), (queries.length, 1)
-    start = [ops.zeros((rows, heads, *shape), "bool") for shape in shapes]
-    needed, sees_any = repeat(queries.parts, step, start)
-    needed = ops.reshape(ops.any(needed, (0, 1)), (steps, -1))
-    return ops.cumsum(ops.cast(needed, "int32"), 1), sees_any
-
-
 class _Loop(NamedTuple):
     """The forward and the backward loop over pairs of a query block and a key block.
 
@@ -242,10 +124,10 @@ class _Loop(NamedTuple):
     key: Tensor
     value: Tensor
     bias: Tensor
-    # From `_schedule`. Inside a step of the ring, it is that step's row.
-    schedule: Tensor
     mask: Mask
     scoring: Scoring
+    # From `blocks.schedule`. Inside a step of the ring, it is that step's row.
+    schedule: Tensor
     ring: Ring | None
     # Where the keys of this step of the ring start in the mask and the bias.
     offset: Tensor = 0
@@ -263,6 +145,7 @@ class _Loop(NamedTuple):
             new_max = ops.maximum(old_max, ops.max(scores, -1, keepdims=True))
             weights, rescale = ops.exp(scores - new_max), ops.exp(old_max - new_max)
             new_sum = block_q.of(row_sum, 3) * rescale + ops.sum(weights, -1, keepdims=True)
+            weights = loop._applied(self.scoring.weights, block_q, block_k, weights)
             added = ops.einsum("bkgts,bskh->bkgth", weights, self._block(loop.value, block_k))
             return (
                 number + 1,
@@ -273,8 +156,10 @@ class _Loop(NamedTuple):
 
         (rows, length, _, width), dtype = self.query.shape, wide(self.query)
         zeros = [ops.zeros((rows, *self._heads, length, size), dtype) for size in (width, 1)]
-        lowest = ops.full(zeros[1].shape, np.finfo(dtype).min, dtype)
-        out, row_max, row_sum = self._repeat(body, [zeros[0], lowest, zeros[1]])
+        start = [ops.full(zeros[1].shape, np.finfo(dtype).min, dtype), zeros[1]]
+        if self.scoring.sink:
+            start = [zeros[1] + self._sink(), zeros[1] + 1]
+        out, row_max, row_sum = self._repeat(body, [zeros[0], *start])
         # A query that sees no key may have got nothing. One with only -inf gets NaN, as in Keras.
         row_sum = ops.where((row_sum == 0) & ~self._by_key_head(sees_any), 1, row_sum)
         output = ops.transpose(ops.cast(out / row_sum, self.query.dtype), (0, 3, 1, 2, 4))
@@ -283,41 +168,115 @@ class _Loop(NamedTuple):
     def backward(
         self, output: Tensor, row_max: Tensor, row_sum: Tensor, d_output: Tensor
     ) -> list[Tensor]:
-        """Return dq, dk, dv and the gradient of any bias.
+        """Return dq, dk, dv, and the gradients of the formulas' tensors and of any bias.
 
         As in the paper, p is a block's probabilities, and dp and ds the gradients of those and of
         its scores.
         """
-        scale, cap = self.scoring
+        scoring, trained = self.scoring, self.scoring.trained
 
         def body(loop: _Loop, number: Tensor, *sums: Tensor) -> tuple[Tensor, ...]:
-            dq, dk, dv, *d_bias = sums
-            block_q, block_k, scores, allowed, unbiased = loop._scores(number)
+            dq, dk, dv, *rest = sums
+            d_tensors, d_bias = dict(zip(trained, rest, strict=False)), rest[len(trained) :]
+            block_q, block_k, scores, allowed, capped = loop._scores(number)
             p = ops.exp(scores - block_q.of(row_max, 3)) * (1 / block_q.of(row_sum, 3))
             d_out, out = self._grouped(d_output, block_q), self._grouped(output, block_q)
             delta = ops.transpose(ops.sum(d_out * out, -1, keepdims=True), (0, 2, 3, 1, 4))
             dp = ops.einsum("btkgh,bskh->bkgts", d_out, self._block(loop.value, block_k))
+            dp = loop._pulled(scoring.weights, block_q, block_k, p, dp, d_tensors)
             ds = ops.where(allowed, p * (dp - delta), 0)
-            d_bias = [_add_to_bias(x, block_q, loop._in_mask(block_k), ds) for x in d_bias]
-            ds = ds * (scale if cap is None else scale * (1 - ops.square(unbiased / cap)))
+            d_bias = [_add_block(x, block_q, loop._in_mask(block_k), _flat(ds)) for x in d_bias]
+            ds = loop._pulled(scoring.scores, block_q, block_k, capped, ds, d_tensors)
+            cap = scoring.soft_cap
+            ds = ds * (scoring.scale * (1 if cap is None else 1 - ops.square(capped / cap)))
             key, query = self._block(loop.key, block_k), self._grouped(self.query, block_q)
             dq_block = ops.einsum("bkgts,bskh->btkgh", ds, key)
+            weights = loop._applied(scoring.weights, block_q, block_k, p)
             return (
                 number + 1,
                 block_q.add(dq, 1, ops.reshape(dq_block, (*query.shape[:2], *dq.shape[2:]))),
                 block_k.add(dk, 1, ops.einsum("bkgts,btkgh->bskh", ds, query)),
-                block_k.add(dv, 1, ops.einsum("bkgts,btkgh->bskh", p, d_out)),
+                block_k.add(dv, 1, ops.einsum("bkgts,btkgh->bskh", weights, d_out)),
+                *d_tensors.values(),
                 *d_bias,
             )
 
-        operands = [x for x in (self.query, self.key, self.value, self.bias) if x is not None]
-        shapes = [tuple(x.shape) for x in operands]
-        if self.bias is not None and 1 in shapes[3][QUERIES:]:
-            # A vector's rows and heads stay apart, so that the loop has no collective.
-            shapes[3] = self.query.shape[0], self.query.shape[2], *shapes[3][QUERIES:]
-        sums = self._repeat(body, [ops.zeros(s, wide(self.query)) for s in shapes], (1, 2))
+        others = [self.mask.tensors[n] for n in trained] + (
+            [] if self.bias is None else [self.bias]
+        )
+        operands = [self.query, self.key, self.value, *others]
+        shapes = [*(x.shape for x in operands[:3]), *(self._apart(x.shape) for x in others)]
+        sums = list(self._repeat(body, [ops.zeros(s, wide(self.query)) for s in shapes], (1, 2)))
+        if scoring.sink and scoring.sink.detail in trained:
+            delta = ops.sum(ops.cast(d_output, row_sum.dtype) * ops.cast(output, row_sum.dtype), -1)
+            share = _flat(ops.exp(self._sink() - row_max) / row_sum)
+            place = 3 + trained.index(scoring.sink.detail)
+            sums[place] -= _summed_to(share * ops.swapaxes(delta, 1, 2)[..., None], shapes[place])
         pairs = zip(sums, operands, strict=True)
         return [ops.cast(_summed_to(total, x.shape), x.dtype) for total, x in pairs]
+
+    def _apart(self, shape: Sequence[int]) -> tuple[int, ...]:
+        """Return the shape in which to add up the gradient of a tensor that has this `shape`.
+
+        A vector's rows and heads stay apart, so that the loop has no collective.
+        """
+        outer = self.query.shape[0], self.query.shape[2]
+        return (*(outer if 1 in shape[QUERIES:] else shape[:QUERIES]), *shape[QUERIES:])
+
+    def _sink(self) -> Tensor:
+        assert self.scoring.sink is not None
+        return ops.cast(self._by_key_head(self.mask.evaluate(self.scoring.sink)), wide(self.query))
+
+    def _applied(self, term: Term | None, block_q: Block, block_k: Block, x: Tensor) -> Tensor:
+        """Apply a formula, if there is one, to a block of products or of probabilities."""
+        if term is None:
+            return x
+        result = self.mask.evaluate(term, self._cutter(block_q, block_k), _flat(x))
+        return ops.cast(self._by_key_head(result), x.dtype)
+
+    def _pulled(
+        self,
+        term: Term | None,
+        block_q: Block,
+        block_k: Block,
+        x: Tensor,
+        upstream: Tensor,
+        totals: dict[int, Tensor],
+    ) -> Tensor:
+        """Return the gradient of `_applied` by `x`, and add those by its tensors to `totals`."""
+        if term is None:
+            return upstream
+        cut, tensors = self._cutter(block_q, block_k), self.mask.tensors
+        tables = {one.inputs[1].detail for one in term.walk() if one.op == "take"}
+        used = {one.detail for one in term.walk() if one.op == "input"}
+        parts = {n: tensors[n] if n in tables else cut(tensors[n]) for n in sorted(used)}
+        trained = [number for number in parts if number in totals]
+
+        def formula(x: Tensor, *leaves: Tensor) -> Tensor:
+            own = parts | dict(zip(trained, leaves, strict=True))
+            return ops.cast(masks.compute(term, own.__getitem__, cut, x, own), x.dtype)
+
+        spread = (
+            ops.broadcast_to(parts[n], (*totals[n].shape[:QUERIES], *parts[n].shape[QUERIES:]))
+            for n in trained
+        )
+        dx, *found = routing.current().gradients(formula, [_flat(x), *spread], _flat(upstream))
+        for number, gradient in zip(trained, found, strict=True):
+            gradient, total = ops.cast(gradient, totals[number].dtype), totals[number]
+            if number in tables:
+                totals[number] = total + gradient
+            else:
+                totals[number] = _add_block(total, block_q, self._in_mask(block_k), gradient)
+        return self._by_key_head(dx)
+
+    def _cutter(self, block_q: Block, block_k: Block) -> Callable[[Tensor], Tensor]:
+        """Return a function that takes a pair's part of an array that broadcasts to the scores."""
+
+        def cut(array: Tensor) -> Tensor:
+            block = self._in_mask(block_k).of(block_q.of(array, QUERIES), KEYS)
+            return expand_rows(block, self.query.shape[0])
+
+        return cut
 
     def _repeat(
         self, body: Function, start: Sequence[Tensor], rotated: Sequence[int] = ()
@@ -327,44 +286,41 @@ class _Loop(NamedTuple):
         The carried values at the positions `rotated` go round the ring with the keys.
         """
 
-        def blocks(loop: _Loop, values: Sequence[Tensor]) -> Sequence[Tensor]:
+        def pairs(loop: _Loop, values: Sequence[Tensor]) -> Sequence[Tensor]:
             return repeat(loop.schedule[-1], functools.partial(body, loop), values)
 
         if (ring := self.ring) is None:
-            return blocks(self._replace(schedule=self.schedule[0]), start)
+            return pairs(self._replace(schedule=self.schedule[0]), start)
 
         def ring_step(number: Tensor, key: Tensor, value: Tensor, *values: Tensor) -> Any:
             schedule, offset = ops.take(self.schedule, number, 0), number * key.shape[1]
             loop = self._replace(key=key, value=value, schedule=schedule, offset=offset)
-            done = blocks(loop, values)
+            done = pairs(loop, values)
             key, value, *arrived = ring.rotate([key, value, *(done[n] for n in rotated)])
             moved = dict(zip(rotated, arrived, strict=True))
             return number + 1, key, value, *(moved.get(n, x) for n, x in enumerate(done))
 
         return repeat(ring.size, ring_step, [self.key, self.value, *start])[2:]
 
-    def _in_mask(self, block_k: _Block) -> _Block:
+    def _in_mask(self, block_k: Block) -> Block:
         """Return where a block of this step's keys lies in the mask and the bias."""
         return block_k._replace(start=block_k.start + self.offset) if self.ring else block_k
 
-    def _scores(self, number: Tensor) -> tuple[_Block, _Block, Tensor, Tensor, Tensor]:
+    def _scores(self, number: Tensor) -> tuple[Block, Block, Tensor, Tensor, Tensor]:
         """Compute the scores of the scheduled pair with this `number`.
 
-        Return the two blocks, the scores, which of them the mask allows, and the scores before the
-        bias and the mask. A masked score is Keras's, and one that belongs to another block is -inf.
+        Return the two blocks, the scores, which of them the mask allows, and the scaled and capped
+        products. A masked score is Keras's, and one that belongs to another block is -inf.
         """
-        queries, keys = _Blocks(self.query.shape[1]), _Blocks(self.key.shape[1])
+        queries, keys = Blocks(self.query.shape[1]), Blocks(self.key.shape[1])
         pair = ops.sum(ops.cast(self.schedule <= number, "int32"))
         block_q, block_k = queries.block(pair // keys.parts), keys.block(pair % keys.parts)
-        blocks = self._grouped(self.query, block_q), self._block(self.key, block_k)
-        scores = unbiased = ops.einsum("btkgh,bskh->bkgts", *blocks) * self.scoring.scale
+        pair = self._grouped(self.query, block_q), self._block(self.key, block_k)
+        capped = ops.einsum("btkgh,bskh->bkgts", *pair) * self.scoring.scale
         if (cap := self.scoring.soft_cap) is not None:
-            scores = unbiased = ops.tanh(unbiased / cap) * cap
-
-        def cut(array: Tensor) -> Tensor:
-            block = self._in_mask(block_k).of(block_q.of(array, QUERIES), KEYS)
-            return expand_rows(block, self.query.shape[0])
-
+            capped = ops.tanh(capped / cap) * cap
+        scores = self._applied(self.scoring.scores, block_q, block_k, capped)
+        cut = self._cutter(block_q, block_k)
         if self.bias is not None:
             scores = scores + ops.cast(self._by_key_head(cut(self.bias)), scores.dtype)
         allowed = self._by_key_head(self.mask.evaluate(self.mask.term, cut))
@@ -374,7 +330,7 @@ class _Loop(NamedTuple):
         masked = ops.where(is_own, kernels.current().MASKED_SCORE, -np.inf)
         allowed = allowed & is_own
         scores = ops.where(allowed, scores, ops.cast(masked, scores.dtype))
-        return block_q, block_k, scores, allowed, unbiased
+        return block_q, block_k, scores, allowed, capped
 
     def _by_key_head(self, array: Tensor) -> Tensor:
         """Split the heads of an array that broadcasts to the scores into (key heads, group)."""
@@ -386,21 +342,25 @@ class _Loop(NamedTuple):
         """The number of key heads, and of query heads for each."""
         return self.key.shape[2], self.query.shape[2] // self.key.shape[2]
 
-    def _grouped(self, array: Tensor, block: _Block) -> Tensor:
+    def _grouped(self, array: Tensor, block: Block) -> Tensor:
         part = self._block(array, block)
         return ops.reshape(part, (*part.shape[:2], *self._heads, part.shape[3]))
 
-    def _block(self, array: Tensor, block: _Block) -> Tensor:
+    def _block(self, array: Tensor, block: Block) -> Tensor:
         return ops.cast(block.of(array, 1), wide(array))
 
 
-def _add_to_bias(total: Tensor, block_q: _Block, block_k: _Block, ds: Tensor) -> Tensor:
-    """Add one block's ds to `total`, the gradient of a bias."""
+def _flat(array: Tensor) -> Tensor:
+    """Undo `_Loop._by_key_head`."""
+    return ops.reshape(array, (array.shape[0], -1, *array.shape[3:]))
+
+
+def _add_block(total: Tensor, block_q: Block, block_k: Block, part: Tensor) -> Tensor:
+    """Add one pair's `part` to `total`, the gradient of an array that broadcasts to the scores."""
     old = block_k.of(block_q.of(total, QUERIES), KEYS)
-    ds = ops.reshape(ds, (ds.shape[0], -1, block_q.size, block_k.size))
-    blocks = {QUERIES: block_q, KEYS: block_k}
-    starts = (block.start if total.shape[d] > 1 else 0 for d, block in blocks.items())
-    return _update(total, [0, 0, *starts], old + _summed_to(ds, old.shape))
+    pairs = (QUERIES, block_q), (KEYS, block_k)
+    starts = (block.start if total.shape[d] > 1 else 0 for d, block in pairs)
+    return blocks.update(total, [0, 0, *starts], old + _summed_to(part, old.shape))
 
 
 def _summed_to(array: Tensor, shape: Sequence[int]) -> Tensor:
@@ -410,8 +370,3 @@ def _summed_to(array: Tensor, shape: Sequence[int]) -> Tensor:
     if array.shape[0] != shape[0]:
         array = ops.sum(ops.reshape(array, (shape[0], -1, *shape[1:])), 1)
     return array
-
-
-def _update(array: Tensor, corner: Sequence[Tensor], part: Tensor) -> Tensor:
-    corner = [ops.cast(x, "int32") for x in corner]
-    return ops.reshape(ops.slice_update(array, corner, part), array.shape)  # TensorFlow forgets it

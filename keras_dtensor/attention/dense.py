@@ -1,4 +1,4 @@
-"""Plain attention, with all the scores at once: the reference, and the path for a soft cap."""
+"""Plain attention, with all the scores at once: the reference, and what Keras's own op lacks."""
 
 from __future__ import annotations
 
@@ -7,27 +7,36 @@ from keras import ops
 from ..backends import attention as kernels
 from ..backends.aliases import Tensor
 from ..shortcuts import wide
-from .blockwise import Scoring
+from .blockwise import fill_fully_masked, repeat_heads
+from .calls import Call
+from .masks import KEYS
 
 
-def scores(query: Tensor, key: Tensor, bias: Tensor, mask: Tensor, scoring: Scoring) -> Tensor:
+def scores(call: Call) -> Tensor:
     """Compute the masked scores in at least float32, of shape (rows, heads, queries, keys)."""
-    query, key = (ops.cast(x, wide(query)) for x in (query, _for_each_head(key, query)))
+    mask, scoring, dtype = call.mask, call.scoring, wide(call.query)
+    query, key = (ops.cast(repeat_heads(x, call.query.shape[2]), dtype) for x in call[:2])
     result = ops.einsum("btnh,bsnh->bnts", query, key) * scoring.scale
     if (cap := scoring.soft_cap) is not None:
         result = ops.tanh(result / cap) * cap
-    if bias is not None:
-        result = result + ops.cast(bias, result.dtype)
-    return result if mask is None else ops.where(mask, result, kernels.current().MASKED_SCORE)
+    if scoring.scores:
+        result = ops.cast(mask.evaluate(scoring.scores, given=result), dtype)
+    if call.bias is not None:
+        result = result + ops.cast(call.bias, dtype)
+    return ops.where(mask.evaluate(mask.term), result, kernels.current().MASKED_SCORE)
 
 
-def attend(
-    query: Tensor, key: Tensor, value: Tensor, bias: Tensor, mask: Tensor, scoring: Scoring
-) -> Tensor:
-    probabilities = ops.softmax(scores(query, key, bias, mask, scoring))
-    values = ops.cast(_for_each_head(value, query), probabilities.dtype)
-    return ops.cast(ops.einsum("bnts,bsnh->btnh", probabilities, values), query.dtype)
-
-
-def _for_each_head(shared: Tensor, query: Tensor) -> Tensor:
-    return ops.repeat(shared, query.shape[2] // shared.shape[2], 2)
+def attend(call: Call) -> Tensor:
+    mask, scoring, masked = call.mask, call.scoring, scores(call)
+    if scoring.sink:
+        sink = ops.broadcast_to(mask.evaluate(scoring.sink), (*masked.shape[:KEYS], 1))
+        masked = ops.concatenate([masked, ops.cast(sink, masked.dtype)], KEYS)
+    weights = ops.softmax(masked)[..., : call.key.shape[1]]
+    if scoring.weights:
+        weights = ops.cast(mask.evaluate(scoring.weights, given=weights), weights.dtype)
+    values = ops.cast(repeat_heads(call.value, call.query.shape[2]), weights.dtype)
+    result = ops.cast(ops.einsum("bnts,bsnh->btnh", weights, values), call.query.dtype)
+    if not scoring.zeroes_blind:
+        return result
+    sees_any = ops.any(mask.evaluate(mask.term), KEYS, keepdims=True)
+    return fill_fully_masked(result, call, ops.swapaxes(sees_any, 1, 2))

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
+import keras
 import ml_dtypes
 import numpy as np
 from keras import ops
@@ -17,12 +18,15 @@ from keras import ops
 from .. import cluster
 from ..backends import attention as kernels
 from ..backends.aliases import Function, Tensor
-from . import dense
-from .blockwise import Scoring
+from . import dense, fused, masks, tiles
+from .calls import Call, Scoring
 from .fused import zero_padding
+from .parts import Parts
 
 # The trial's sizes. The second row's keys end early, if the variant takes lengths.
 LENGTH, SHORT, WINDOW, KEY_HEADS = 128, 75, 20, 2
+# Where the later documents of each row start, if it has several.
+STARTS = [[1, 30, 100], [64]]
 # Of each result, by its norm. Rounding to bfloat16 gives about a tenth of this.
 TOLERANCE = 0.04
 
@@ -42,10 +46,37 @@ class Variant(NamedTuple):
     dense_mask: bool = False
     # The forward and backward kernels called apart, as ring attention does.
     logsumexp: bool = False
+    # One of the methods in `fused`.
+    method: str = fused.LENGTHS
+
+    @classmethod
+    def like(cls, query: Tensor, key: Tensor) -> Variant:
+        dtype = keras.backend.standardize_dtype(query.dtype)
+        return cls(dtype, query.shape[3], max(query.shape[2] // key.shape[2], 1))
+
+    @classmethod
+    def of(cls, call: Call, parts: Parts, method: fused.Method, is_ring: bool) -> Variant:
+        """Return the variant that computes `call` by this method."""
+        is_one_tile = method.name == fused.TILES and not parts.documents and method.padding == 0
+        is_apart = is_ring or is_one_tile
+        return cls.like(call.query, call.key)._replace(
+            causal=parts.after == 0,
+            window=parts.before is not None,
+            lengths=is_apart or parts.pads_keys or method.name == fused.TILES,
+            bias=call.bias is not None,
+            logsumexp=is_apart,
+            method=fused.LENGTHS if is_apart else method.name,
+        )
+
+    @property
+    def kernel(self) -> str:
+        return "the splash kernel" if self.method == fused.SPLASH else "cuDNN's attention"
 
     def __str__(self) -> str:
         flags = (name.replace("_", " ") for name, on in self._asdict().items() if on is True)
-        return ", ".join([self.dtype, f"heads of {self.width} in groups of {self.groups}", *flags])
+        method = [self.method] * (self.method in (fused.OFFSETS, fused.TILES))
+        heads = f"heads of {self.width} in groups of {self.groups}"
+        return ", ".join([self.dtype, heads, *flags, *method])
 
 
 # What is wrong with each variant that has been tried, or "".
@@ -62,12 +93,12 @@ def is_sound(variant: Variant) -> bool:
     if variant not in faults:
         with ThreadPoolExecutor(1) as thread:  # which is outside the step's trace and its scopes
             own = thread.submit(_fault, variant).result()
-        told = cluster.exchange(f"the check of cuDNN's attention ({variant})", own)
+        told = cluster.exchange(f"the check of {variant.kernel} ({variant})", own)
         faults[variant] = fault = next(filter(None, told), "")
         if fault:
             where = f" in process {told.index(fault)}" * (len(told) > 1)
             warnings.warn(
-                f"cuDNN's attention ({variant}) failed its check{where}: {fault}. Steps take a "
+                f"{variant.kernel} ({variant}) failed its check{where}: {fault}. Steps take a "
                 "slower path, whose numbers are right. A newer cuDNN or JAX may mend the kernel.",
                 stacklevel=2,
             )
@@ -76,7 +107,7 @@ def is_sound(variant: Variant) -> bool:
 
 def _fault(variant: Variant) -> str:
     """Run the trial, and describe what is wrong with the kernel, or return ""."""
-    trial = _Trial(variant)
+    trial = (_Trial if variant.method == fused.LENGTHS else _PackedTrial)(variant)
     expected = trial.run(trial.plain)
     try:
         actual = trial.run(trial.as_in_a_ring if variant.logsumexp else trial.fused)
@@ -126,7 +157,11 @@ class _Trial:
         return [np.asarray(x, "float32") for x in results]
 
     def plain(self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor = None) -> Tensor:
-        return dense.attend(query, key, value, bias, self._mask, self._scoring)
+        return dense.attend(self._call(query, key, value, bias))
+
+    def _call(self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor = None) -> Call:
+        mask, term = masks.Mask(masks.all_of([]), []).with_tensor(ops.array(self._mask))
+        return Call(query, key, value, bias, mask._replace(term=term), self._scoring)
 
     def fused(self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor = None) -> Tensor:
         options: dict[str, Any] = {"scale": self._scoring.scale, "is_causal": self._variant.causal}
@@ -148,7 +183,7 @@ class _Trial:
         @ops.custom_gradient
         def attention(*given: Tensor) -> Any:
             result, own = kernels.current().fused_forward(*about, *given)
-            scores = dense.scores(given[0], given[1], None, self._mask, self._scoring)
+            scores = dense.scores(self._call(*given))
             right = ops.swapaxes(ops.logsumexp(scores, -1, keepdims=True), 1, 2)
 
             def gradients(upstream: Tensor) -> Any:
@@ -159,3 +194,26 @@ class _Trial:
             return ops.cast(result * ops.exp(own - right), result.dtype), gradients
 
         return attention(*operands)
+
+
+class _PackedTrial(_Trial):
+    """Rows of several documents, and with `lengths` holes in them, for the other methods."""
+
+    def __init__(self, variant: Variant) -> None:
+        super().__init__(variant._replace(lengths=False))
+        self._segments = np.array([np.digitize(range(LENGTH), x) for x in STARTS], "int32")
+        self._real = self._rng.random((2, LENGTH)) < (0.8 if variant.lengths else 1)
+        self._real |= np.diff(self._segments, prepend=-1) > 0
+        self._real[:, ::WINDOW] = True  # so that each query sees a key
+        is_own = self._segments[:, None, :, None] == self._segments[:, None, None]
+        self._mask = self._mask & is_own & self._real[:, None, None]
+
+    def fused(self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor = None) -> Tensor:
+        call, causal = self._call(query, key, value), self._variant.causal
+        parts = Parts(self._before if causal else None, 0 if causal else None, (), ())
+        real, segments = ops.array(self._real), ops.array(self._segments)
+        if self._variant.method == fused.OFFSETS:
+            return fused.by_offsets(call, parts, segments, 8)[0]
+        if self._variant.method == fused.SPLASH:
+            return fused.by_splash(call, parts, real, segments)[0]
+        return tiles.attend(call, parts, real, segments, False, lambda: None, LENGTH // 2)[0]

@@ -19,6 +19,7 @@ from keras import ops
 
 from ..backends.aliases import Tensor
 from . import masks
+from .calls import Call
 from .masks import KEYS, QUERIES, Mask, Term
 
 
@@ -71,33 +72,37 @@ class LoadBalancer(NamedTuple):
         array = ops.transpose(array, (0, 1, 5, 2, 3, 6, 4))
         return ops.reshape(array, (rows, count * heads, queries, steps * keys))
 
-    def fold_mask(
-        self, mask: Mask, scores: tuple[int, ...], fold: Callable[[Tensor], Tensor]
-    ) -> tuple[Mask, Term | None]:
-        """Return the folded mask and, if keys were added as padding, a term that is false for them.
+    def fold_call(self, call: Call, fold: Callable[[Tensor], Tensor]) -> tuple[Call, Term | None]:
+        """Fold a call's bias and formulas, and return the call with a term for the real keys.
 
-        `fold` is `fold_scores` with a layout. The mask's constants become tensors, since they now
-        differ between the heads.
+        That term is None unless keys were added as padding. `fold` is `fold_scores` with a layout.
+        The constants become tensors, since they now differ between the heads.
         """
         tensors: list[Tensor] = []
+        scores = call.query.shape[0], call.query.shape[2], call.query.shape[1], call.key.shape[1]
 
         def given(array: Tensor, dtype: str) -> Term:
             tensors.append(fold(array))
             return Term("input", dtype, tuple(tensors[-1].shape), (), len(tensors) - 1)
 
-        def folded(term: Term) -> Term:
-            if term.inputs:
-                return masks.apply(term.op, term.dtype, *map(folded, term.inputs))
-            is_scalar = term.is_static and max(term.shape) == 1
-            return term if is_scalar else given(mask.evaluate(term), term.dtype)
+        def folded(term: Term) -> Term | None:
+            if term.op == "given":
+                return term._replace(shape=(1, 1, 1, 1))
+            is_kept = term.inputs or term.scalar is not None
+            return None if is_kept else given(call.mask.evaluate(term), term.dtype)
 
-        term, exists = folded(mask.term), None
+        term, *terms = masks.rewritten([call.mask.term, *call.scoring.terms], folded)
+        exists = None
         for place in (d for d in (QUERIES, KEYS) if scores[d] % (self.ring_size * self.multiple)):
             shape = [scores[d] if d == place else 1 for d in range(4)]
             is_real = given(ops.ones(shape, "bool"), "bool")
             term = masks.apply("logical_and", "bool", term, is_real)
             exists = is_real if place == KEYS else None
-        return Mask(term, tensors), exists
+        bias, scoring = (
+            None if call.bias is None else fold(call.bias),
+            call.scoring.with_terms(terms),
+        )
+        return call._replace(bias=bias, mask=Mask(term, tensors), scoring=scoring), exists
 
     def _padded(self, array: Tensor, dimension: int) -> Tensor:
         return pad_to_multiple(array, dimension, self.ring_size * self.multiple)

@@ -1,8 +1,7 @@
-"""Recognises a dense attention mask as a formula over vectors, from the ops that built it.
+"""Formulas for an attention mask, or for the scores, from which any block can be computed alone.
 
-Keras builds a mask of all queries by all keys, for example from `arange` and a padding vector.
-`recognise` walks back through those ops to a tree of `Term`s whose leaves are vectors. The formula
-has the very same ops, so any block of the mask can be computed exactly, without the rest.
+Keras builds a mask of all queries by all keys, for example from `arange` and a padding vector. A
+formula is a tree of `Term`s with the very same ops, whose leaves are vectors.
 
 Every array here has the scores' four dimensions (rows, heads, queries, keys), with a size of 1
 along those that it does not depend on.
@@ -10,21 +9,20 @@ along those that it does not depend on.
 
 from __future__ import annotations
 
-import math
+import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import keras
 import numpy as np
 from keras import ops
 
+from ..backends import attention as kernels
 from ..backends.aliases import Tensor
-from ..backends.attention import Value
 from ..sharding.layout import Shape
 
 ROWS, HEADS, QUERIES, KEYS = range(4)
-# No usual mask takes nearly this many ops.
-MAX_OPS = 200
 
 _OPERATORS: dict[str, Callable[..., Any]] = {
     "abs": abs,
@@ -43,15 +41,29 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     "subtract": operator.sub,
 }
 
-# For each dimension of a value, the scores' dimension that it runs along. None if its size is 1.
-_Places = tuple[int | None, ...]
+# NumPy may round these differently, so they are always left to the devices.
+_ON_DEVICES: dict[str, Callable[..., Any]] = {
+    "divide": operator.truediv,
+    "exp": ops.exp,
+    "log": ops.log,
+    "stop_gradient": ops.stop_gradient,
+    "tanh": ops.tanh,
+}
+# The ops that NumPy computes exactly as the devices do.
+STATIC = {*_OPERATORS, "constant", "cast", "where", "minimum", "maximum"}
 
 
 class Term(NamedTuple):
-    """A node of a mask's formula.
+    """A node of a formula.
 
-    `op` is an elementwise op on `inputs`, a "constant" whose `detail` is the array, or an "input"
-    whose `detail` is an index into `Mask.tensors`.
+    | `op` | Is | `detail` |
+    |---|---|---|
+    | "constant" | | The array |
+    | "input" | A tensor of the step | Its index in `Mask.tensors` |
+    | "given" | What the formula is applied to: the products, or the probabilities | |
+    | "take" | A lookup of its first input in the second, a table (1, heads, entries, 1) | |
+    | "uniform" | A random value, from a seed's two words, a row and a column | The columns |
+    | Any other | That elementwise op on `inputs` | |
     """
 
     op: str
@@ -59,6 +71,8 @@ class Term(NamedTuple):
     shape: Shape
     inputs: Sequence[Term] = ()
     detail: Any = None
+    # Of an input: the traced value that it is, and the places of that value's dimensions.
+    source: Any = None
 
     @property
     def is_square(self) -> bool:
@@ -67,14 +81,43 @@ class Term(NamedTuple):
 
     @property
     def is_static(self) -> bool:
-        """Whether the term depends on no tensor of the step."""
-        return self.op != "input" and all(term.is_static for term in self.inputs)
+        """Whether NumPy can compute the term, since it depends on no tensor of the step."""
+        return all(term.op in STATIC for term in self.walk())
+
+    @property
+    def is_float(self) -> bool:
+        return keras.backend.is_float_dtype(self.dtype)
+
+    @property
+    def has_given(self) -> bool:
+        return any(term.op == "given" for term in self.walk())
+
+    @property
+    def scalar(self) -> Any:
+        """The term's value if it is one constant number, or else None."""
+        return self.detail.item() if self.op == "constant" and self.detail.size == 1 else None
+
+    def walk(self, enters: Callable[[Term], bool] = lambda _: True) -> Iterator[Term]:
+        """Yield the term and each one below it once, leaving out those that `enters` refuses."""
+        waiting, seen = [self], set()
+        while waiting:
+            if id(term := waiting.pop()) not in seen and enters(term):
+                seen.add(id(term))
+                yield term
+                waiting += term.inputs
+
+    def with_inputs(self, inputs: Sequence[Term]) -> Term:
+        shapes = [x.shape for x in inputs]
+        if self.op == "take":
+            shapes[1] = *shapes[1][:QUERIES], 1, 1
+        return self._replace(shape=np.broadcast_shapes(*shapes), inputs=tuple(inputs))
 
 
 class Mask(NamedTuple):
     """A mask as a boolean `term` over `tensors`. It is dense if one of those is itself square.
 
     A device may have only some rows and heads of the tensors, so no constant varies along those.
+    The formulas of a call's `Scoring` are over the same tensors.
     """
 
     term: Term
@@ -84,15 +127,17 @@ class Mask(NamedTuple):
     def is_dense(self) -> bool:
         return any(x.shape[QUERIES] > 1 and x.shape[KEYS] > 1 for x in self.tensors)
 
-    def evaluate(self, term: Term, cut: Callable[[Tensor], Tensor] = lambda x: x) -> Tensor:
-        """Compute one of the mask's terms, on the part of each leaf that `cut` takes."""
+    def evaluate(
+        self, term: Term, cut: Callable[[Tensor], Tensor] = lambda x: x, given: Tensor = None
+    ) -> Tensor:
+        """Compute a term, on the part of each leaf that `cut` takes."""
+        return compute(term, lambda number: cut(self.tensors[number]), cut, given, self.tensors)
 
-        def leaf(term: Term) -> Tensor:
-            if term.op == "input":
-                return cut(self.tensors[term.detail])
-            return cut(ops.convert_to_tensor(term.detail, term.dtype))
-
-        return evaluate(term, leaf, ops.where, ops.cast)
+    def with_tensor(self, tensor: Tensor) -> tuple[Mask, Term]:
+        """Return the mask with one more tensor, and the term for that."""
+        dtype = keras.backend.standardize_dtype(tensor.dtype)
+        term = Term("input", dtype, tuple(tensor.shape), (), len(self.tensors))
+        return self._replace(tensors=[*self.tensors, tensor]), term
 
 
 def expand_rows(array: Tensor, rows: int) -> Tensor:
@@ -108,44 +153,93 @@ def expand_rows(array: Tensor, rows: int) -> Tensor:
     return ops.reshape(runs, (rows, *rest))
 
 
+def compute(
+    term: Term,
+    tensor: Callable[[int], Tensor],
+    cut: Callable[[Tensor], Tensor],
+    given: Tensor,
+    tables: Any,
+) -> Tensor:
+    """Compute `term` with Keras's ops.
+
+    `tensor` and `tables` give an input by its index, and `cut` takes the part of a constant.
+    """
+
+    def leaf(term: Term) -> Tensor:
+        if term.op == "input":
+            return tensor(term.detail)
+        if term.op == "given":
+            return ops.cast(given, term.dtype)
+        return cut(ops.convert_to_tensor(term.detail, term.dtype))
+
+    return evaluate(term, leaf, ops.where, ops.cast, tables)
+
+
 def evaluate(
     term: Term,
     leaf: Callable[[Term], Any],
     where: Callable[..., Any] = np.where,
     cast: Callable[[Any, str], Any] = np.asarray,
+    tables: Any = (),
 ) -> Any:
     """Compute `term` with NumPy or Keras's ops, taking each leaf's value from `leaf`.
 
     Python's operators keep the dtypes as they are, where Keras's ops might narrow them.
     """
-    if not term.inputs:
-        return leaf(term)
-    given = [evaluate(x, leaf, where, cast) for x in term.inputs]
-    if term.op in ("minimum", "maximum"):
-        a, b = given
-        takes_a = a < b if term.op == "minimum" else a > b
-        return where(takes_a | (a != a), a, b)  # a NaN wins
-    if term.op == "cast":
-        return cast(given[0], term.dtype)
-    return (where if term.op == "where" else _OPERATORS[term.op])(*given)
+    known: dict[int, Any] = {}
+
+    def value(term: Term) -> Any:
+        if id(term) not in known:
+            known[id(term)] = made(term) if term.inputs else leaf(term)
+        return known[id(term)]
+
+    def made(term: Term) -> Any:
+        if term.op == "take":
+            return _take(value(term.inputs[0]), tables[term.inputs[1].detail])
+        given = list(map(value, term.inputs))
+        if term.op in ("minimum", "maximum"):
+            a, b = given
+            takes_a = a < b if term.op == "minimum" else a > b
+            return where(takes_a | (a != a), a, b)  # a NaN wins
+        if term.op == "cast":
+            return cast(given[0], term.dtype)
+        if term.op == "uniform":
+            return kernels.current().uniform(*given, columns=term.detail, dtype=term.dtype)
+        return (where if term.op == "where" else (_OPERATORS | _ON_DEVICES)[term.op])(*given)
+
+    return value(term)
 
 
-def recognise(mask: Value | None, is_causal: bool, scores: Shape) -> Mask:
-    """Return the formula of a boolean `mask` that broadcasts to the shape `scores`.
+def _take(indices: Tensor, table: Tensor) -> Tensor:
+    """Look up each head's entries by a product, whose gradient is one too, and no scatter."""
+    rows, _, entries, _ = table.shape
+    hits = ops.equal(indices[:, 0, :, :, None], ops.arange(entries, dtype=indices.dtype))
+    hits = ops.cast(
+        ops.broadcast_to(hits, (max(rows, hits.shape[0]), *hits.shape[1:])), table.dtype
+    )
+    table = ops.broadcast_to(table[..., 0], (hits.shape[0], *table.shape[1:3]))
+    found = ops.einsum("btse,bne->bnts", hits, table)
+    return ops.where((indices >= 0) & (indices < entries), found, ops.cast(np.nan, table.dtype))
 
-    A mask that is built by unknown ops becomes the formula's one dense input.
-    """
-    reader, term = _Reader(scores), constant(np.array(True))
-    if mask is not None:
-        places = _kept(range(4 - len(mask.shape), 4), mask.shape)
-        try:
-            term = reader.term(mask, places)
-        except _Unknown:
-            reader.tensors.clear()
-            term = reader.input(mask, places)
-    if is_causal:
-        term = apply("logical_and", "bool", term, reader.band(-math.inf, 0))
-    return Mask(term, reader.tensors)
+
+def rewritten(terms: Sequence[Term | None], change: Callable[[Term], Term | None]) -> list[Any]:
+    """Rebuild `terms`, with each term replaced for which `change` gives another."""
+    known: dict[int, Term] = {}
+
+    def new(term: Term) -> Term:
+        if id(term) not in known:
+            changed = change(term)
+            if changed is None and term.inputs:
+                changed = term.with_inputs(list(map(new, term.inputs)))
+            known[id(term)] = changed or term
+        return known[id(term)]
+
+    return [term and new(term) for term in terms]
+
+
+def all_of(terms: Sequence[Term]) -> Term:
+    both = functools.partial(apply, "logical_and", "bool")
+    return functools.reduce(both, terms) if terms else constant(np.array(True))
 
 
 def constant(array: np.ndarray) -> Term:
@@ -160,132 +254,3 @@ def apply(op: str, dtype: str, *inputs: Term) -> Term:
         return term
     with np.errstate(all="ignore"):
         return constant(np.asarray(evaluate(term, lambda x: x.detail), dtype))
-
-
-class _Unknown(Exception):
-    """A value was made by an op that no formula can express."""
-
-    pass
-
-
-class _Reader:
-    """Turns traced values into terms, and collects the `tensors` that are their inputs."""
-
-    def __init__(self, scores: Shape) -> None:
-        self.tensors: list[Tensor] = []
-        self._scores, self._left = scores, MAX_OPS
-
-    def term(self, value: Value, places: _Places, static: bool = False) -> Term:
-        """Return the term for `value`. With `static`, raise `_Unknown` unless it needs no input.
-
-        A vector becomes an input as it stands, unless it is a constant or has no tensor.
-        """
-        is_vector = not {QUERIES, KEYS} <= set(places)
-        if static or not is_vector or value.tensor is None:
-            return self._opened(value, places, static)
-        left, self._left = self._left, MAX_OPS
-        try:
-            return self._opened(value, places, static=True)
-        except _Unknown:
-            return self.input(value, places)
-        finally:
-            self._left = left
-
-    def input(self, value: Value, places: _Places) -> Term:
-        self.tensors.append(_arranged(ops, ops.convert_to_tensor(value.tensor), places))
-        return Term("input", value.dtype, tuple(self.tensors[-1].shape), (), len(self.tensors) - 1)
-
-    def band(self, low: float, high: float) -> Term:
-        """Return a term that is true where the key is `low` to `high` places after the query."""
-        offset = apply("subtract", "int32", self._index(KEYS), self._index(QUERIES))
-        limits = (constant(np.array(np.clip(x, -(2**30), 2**30), "int32")) for x in (low, high))
-        tests = zip(("greater_equal", "less_equal"), limits, strict=True)
-        return apply("logical_and", "bool", *(apply(op, "bool", offset, x) for op, x in tests))
-
-    def _index(self, place: int | None, dtype: str = "int32") -> Term:
-        if place in (ROWS, HEADS):  # a device has only some, so it must be an input
-            raise _Unknown
-        size = 1 if place is None else self._scores[place]
-        return constant(_arranged(np, np.arange(size).astype(dtype), (place,)))
-
-    def _opened(self, value: Value, places: _Places, static: bool) -> Term:
-        """Return the term for the op that made `value`."""
-        self._left -= 1
-        if self._left < 0 or None in value.shape or (origin := value.origin()) is None:
-            raise _Unknown
-        op, inputs, detail = origin
-        if any(None in x.shape for x in inputs[: 1 if op == "reshape" else None]):
-            raise _Unknown
-
-        def read(source: Value, dimensions: Sequence[int]) -> Term:
-            return self.term(source, _kept([places[d] for d in dimensions], source.shape), static)
-
-        if op == "constant":
-            return self._constant(np.asarray(detail, value.dtype), places)
-        if op == "iota":
-            return self._index(places[detail], value.dtype)
-        if op == "spread":
-            return read(inputs[0], detail[: len(inputs[0].shape)])
-        if op == "reshape":
-            if _sizes(inputs[0].shape) != _sizes(value.shape):
-                raise _Unknown
-            supply = (place for place in places if place is not None)
-            own = tuple(next(supply) if size != 1 else None for size in inputs[0].shape)
-            return self.term(inputs[0], own, static)
-        given = [read(x, range(-len(x.shape), 0)) for x in inputs]
-        if op == "cumsum":
-            return self._count(given[0], places[detail])
-        if op == "band":
-            if set(places[-2:]) != {QUERIES, KEYS}:
-                raise _Unknown
-            counts = detail if places[-1] == KEYS else reversed(detail)
-            below, above = (math.inf if count < 0 else count for count in counts)
-            zero = constant(np.zeros((), value.dtype))
-            return apply("where", value.dtype, self.band(-below, above), given[0], zero)
-        if value.dtype == "bool" and op in ("minimum", "maximum"):
-            op = "logical_and" if op == "minimum" else "logical_or"
-        return apply(op, value.dtype, *given)
-
-    def _count(self, step: Term, place: int | None) -> Term:
-        """Return the term for a running sum of ones, by which Keras numbers the positions."""
-        exact = step.dtype in ("int32", "int64", "float32", "float64")
-        if step.op != "constant" or step.detail.size > 1 or step.detail.item() != 1 or not exact:
-            raise _Unknown
-        return apply("add", step.dtype, self._index(place, step.dtype), step)
-
-    def _constant(self, array: np.ndarray, places: _Places) -> Term:
-        """Return the term for a constant array. A square one must be uniform, or a band."""
-        if array.size and (array == array.flat[0]).all():
-            return constant(array.ravel()[:1].copy())
-        term = constant(_arranged(np, array, places))
-        if term.shape[:QUERIES] != (1, 1) and not term.is_square:
-            raise _Unknown
-        if not term.is_square:
-            return term
-        matrix = term.detail[0, 0]
-        offsets = np.flatnonzero(np.concatenate([matrix[:0:-1, 0], matrix[0]])) - len(matrix) + 1
-        if not offsets.size:
-            raise _Unknown
-        band = apply("cast", term.dtype, self.band(offsets[0], offsets[-1]))
-        if (evaluate(band, lambda x: x.detail) != term.detail).any():
-            raise _Unknown
-        return band
-
-
-def _sizes(shape: Shape) -> list[int]:
-    return [size for size in shape if size != 1]
-
-
-def _kept(places: Sequence[int | None], shape: Shape) -> _Places:
-    return tuple(place if size != 1 else None for place, size in zip(places, shape, strict=True))
-
-
-def _arranged(numpy: Any, array: Any, places: _Places) -> Any:
-    """Give `array` the scores' four dimensions. `numpy` is NumPy or `keras.ops`."""
-    sizes = {
-        place: size for place, size in zip(places, array.shape, strict=True) if place is not None
-    }
-    if list(sizes) != sorted(sizes):
-        order = np.argsort(list(sizes)).tolist()
-        array = numpy.transpose(numpy.reshape(array, tuple(sizes.values())), order)
-    return numpy.reshape(array, tuple(sizes.get(place, 1) for place in range(4)))

@@ -7,9 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .masks import QUERIES, Mask, Term, evaluate
+from .masks import KEYS, QUERIES, Mask, Term, evaluate
 
 _COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
+# On zeros and ones, these give the product of their inputs.
+_PRODUCTS = ("logical_and", "minimum", "multiply", "cast")
 # Whole numbers up to this size are exact in all of these dtypes.
 _EXACT, _EXACT_DTYPES = 2**24, ("int32", "int64", "float32", "float64")
 
@@ -25,12 +27,19 @@ class Parts(NamedTuple):
     after: int | None
     vectors: Sequence[Term]
     others: Sequence[Term]
+    # For packed rows, the number of each key's document. A query sees only its own.
+    documents: Term | None = None
+
+    @property
+    def pads_keys(self) -> bool:
+        return any(vector.shape[KEYS] > 1 for vector in self.vectors)
 
     def __str__(self) -> str:
         found = {
             "causal": self.after == 0,
             "window": self.before is not None or self.after not in (0, None),
             "padding": self.vectors,
+            "documents": self.documents,
             "another pattern": self.others,
         }
         return ", ".join(name for name, is_there in found.items() if is_there) or "none"
@@ -44,7 +53,7 @@ def of(mask: Mask, queries: int, keys: int) -> Parts:
             continue
         if not factor.is_square:
             vectors.append(factor)
-        elif (diagonals := _diagonals(factor)) is not None:
+        elif (diagonals := diagonals_of(factor)) is not None:
             allowed &= diagonals
         else:
             others.append(factor)
@@ -58,21 +67,24 @@ def of(mask: Mask, queries: int, keys: int) -> Parts:
 def _factors(term: Term) -> Iterator[Term]:
     """Yield the factors of `term`, looking through each op that is a product on zeros and ones."""
     inputs = term.inputs
-    is_plain = term.op in ("logical_and", "minimum", "multiply", "cast")
+    is_plain = term.op in _PRODUCTS
     is_zero = bool(inputs) and inputs[-1].op == "constant" and not inputs[-1].detail.any()
-    if not (is_plain or (term.op in ("not_equal", "where") and is_zero)):
+    is_rounding = (
+        term.op == "greater" and inputs[1].scalar in (0, 0.5) and inputs[0].op in _PRODUCTS
+    )
+    if not (is_plain or is_rounding or (term.op in ("not_equal", "where") and is_zero)):
         yield term
         return
     for factor in inputs if is_plain else inputs[:-1]:
         yield from _factors(factor)
 
 
-def _diagonals(term: Term) -> np.ndarray | None:
+def diagonals_of(term: Term) -> np.ndarray | None:
     """Return the term's value on each diagonal, lowest first.
 
     Return None unless it is the same along each diagonal, and 0 or 1.
     """
-    if term.shape[:QUERIES] != (1, 1) or not _follows_offset(term):
+    if term.shape[:QUERIES] != (1, 1) or not term.is_static or not follows_offset(term):
         return None
     column = evaluate(term, lambda x: x.detail[..., :1]).ravel()
     row = evaluate(term, lambda x: x.detail[:, :, :1]).ravel()
@@ -80,7 +92,7 @@ def _diagonals(term: Term) -> np.ndarray | None:
     return values == 1 if np.isin(values, (0, 1)).all() else None
 
 
-def _follows_offset(term: Term) -> bool:
+def follows_offset(term: Term) -> bool:
     """Return whether the term stays the same when the query and the key both move on by one."""
     if term.op == "constant" and term.detail.size == 1:
         return True
@@ -90,7 +102,7 @@ def _follows_offset(term: Term) -> bool:
             return True
     if line := _line(term):
         return line[0] == 0
-    return bool(term.inputs) and all(map(_follows_offset, term.inputs))
+    return bool(term.inputs) and all(map(follows_offset, term.inputs))
 
 
 def _line(term: Term) -> tuple[float, float] | None:

@@ -26,9 +26,10 @@ from ..parallel.shard_map import Device, shard_map
 from ..sharding import Axes, Layout, Mesh, Plan
 from ..sharding.records import TENSOR
 from . import blockwise
-from .blockwise import Ring, Scoring
+from .blockwise import Ring
+from .calls import Call
 from .load_balancing import LoadBalancer, pad_to_multiple
-from .masks import HEADS, QUERIES, Mask
+from .masks import HEADS, QUERIES
 
 
 class Exchange(NamedTuple):
@@ -115,36 +116,26 @@ class Exchange(NamedTuple):
         )
         return list(map(self.by_heads, moved))
 
-    def in_blocks(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        bias: Tensor,
-        mask: Mask,
-        scoring: Scoring,
-        retrace: Callable[[], None],
-    ) -> Tensor:
+    def in_blocks(self, call: Call, retrace: Callable[[], None]) -> Tensor:
         """Compute ring attention with the blockwise loop. The arguments are `blockwise.attend`'s.
 
         TensorFlow can't vectorise a loop, so the loop works on whole arrays, which the partitioner
         splits by their folded heads. Only the rotation inside it is per-device code.
         """
-        balancer, (rows, length, heads, _) = self._balancer, query.shape
+        balancer, (_, length, heads, _) = self._balancer, call.query.shape
 
         def fold(array: Tensor) -> Tensor:
             if 1 in array.shape[QUERIES:]:  # a vector is gathered first, as each shard needs it
                 array = self._lay_out(array, self.tensor_axes if array.shape[HEADS] > 1 else ())
             return self.like_scores(balancer.fold_scores(array, heads))
 
-        mask, exists = balancer.fold_mask(mask, (rows, heads, length, key.shape[1]), fold)
-        bias = None if bias is None else fold(bias)
+        folded, exists = balancer.fold_call(call, fold)
+        folded = folded.on([*map(self.to_heads, call[:3]), *folded.tensors[3:]])
         ring = Ring(self.ring_size, self.rotate, exists)
-        q, k, v = map(self.to_heads, (query, key, value))
-        result, sees_any = blockwise.flash_attention(q, k, v, bias, mask, scoring, retrace, ring)
+        result, sees_any = blockwise.flash_attention(folded, retrace, ring)
         sees_any = ops.broadcast_to(sees_any, (*result.shape[:3], 1))
         result, sees_any = (self.to_tokens(x, length) for x in (result, sees_any))
-        return blockwise.fill_fully_masked(result, value, sees_any)
+        return blockwise.fill_fully_masked(result, call, sees_any)
 
     def _all_to_all(self, array: Tensor, to_heads: bool) -> Tensor:
         """Trade tokens for heads, or heads for tokens.

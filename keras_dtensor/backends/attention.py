@@ -24,7 +24,11 @@ class Origin(NamedTuple):
     | "constant" | The NumPy array |
     | "iota", "cumsum" | The dimension |
     | "spread" | A broadcast or transpose: the result's dimension for each of the input's |
-    | "reshape" | None |
+    | "reshape", "stop_gradient", "max" (a reduction), "concatenate" | None |
+    | "corner" | None. It is a slice from the start of each dimension |
+    | "softmax" | The dimension |
+    | "take" | None. It looks its second input up in the first dimension of its first |
+    | "uniform" | The seed's two words. It is an array of random values from 0 to 1 |
     | "band" | How many diagonals are kept below and above the main one, or -1 for all |
     | "cast", or an elementwise op as NumPy names it | None |
     """
@@ -94,6 +98,18 @@ class Kernels(Protocol):
     MASKED_SCORE: float
     # The owner and the name of each function of the framework that can call the fused kernel.
     FUSED_CALLS: Sequence[tuple[Any, str]]
+    # The owner and the name of the method behind a traced tensor's `@`.
+    MATMUL: tuple[Any, str]
+
+    def record_origins(self, is_on: bool) -> None:
+        """Start or end keeping what `Value.origin` needs of values that have a gradient."""
+
+    def uniform(self, *given: Tensor, columns: int, dtype: str) -> Tensor:
+        """Return some entries of the random array that a "uniform" origin stands for.
+
+        `given` is the seed's two words, the entries' rows and their columns, all as uint32. The
+        rows are counted through all dimensions but the last.
+        """
 
     def value(self, tensor: Tensor) -> Value:
         """Wrap a tensor, so that the ops that made it can be followed."""
@@ -113,6 +129,29 @@ class Kernels(Protocol):
         Keras might still choose it.
         """
 
+    def has_one_device(self) -> bool:
+        """Return whether the step is for a mesh of one device."""
+
+    def takes_offsets(self) -> bool:
+        """Return whether this step can use `fused_packed`."""
+
+    def has_splash(self) -> bool:
+        """Return whether this step can use `splash`."""
+
+    def fused_packed(self, band: Band, lengths: Tensor, offsets: Tensor, *given: Tensor) -> Tensor:
+        """Call the fused kernel on a query, a key and a value whose rows hold several documents.
+
+        Each row has the `lengths` and `offsets` of its documents, and then -1. It has one more
+        offset than lengths.
+        """
+
+    def splash(self, *given: Any) -> Tensor:
+        """Call the kernel for TPUs.
+
+        `given` is a query, a key, a value, ids for the queries and for the keys, a scale, a soft
+        cap, and a window `(before, after)`. A query sees the keys in its window that have its id.
+        """
+
     def runs_on_accelerator(self) -> bool:
         """Return whether the step is for an accelerator that is really there."""
 
@@ -123,7 +162,7 @@ class Kernels(Protocol):
         """Call the fused kernel, with the options of `jax.nn.dot_product_attention`."""
 
     def fused_forward(
-        self, band: Band, query_ends: Tensor, key_ends: Tensor, *given: Tensor
+        self, band: Band, query_ends: Tensor, key_ends: Tensor, *given: Tensor, bias: Tensor = None
     ) -> Tree:
         """Call the forward kernel alone on `given`: a query, a key and a value.
 
@@ -132,7 +171,7 @@ class Kernels(Protocol):
         """
 
     def fused_backward(
-        self, band: Band, query_ends: Tensor, key_ends: Tensor, *given: Tensor
+        self, band: Band, query_ends: Tensor, key_ends: Tensor, *given: Tensor, bias: Tensor = None
     ) -> Tree:
         """Call the backward kernel alone, and return dq, dk and dv.
 

@@ -53,7 +53,7 @@ def run() -> bool:
         elif (difference := worst(beside_first)).is_fault:
             problems.append(f"{name}: beside the first row, {difference}")
     for variant, fault in first_use.faults.items():
-        _print(f"\ncuDNN's attention ({variant}): {f'not used, since {fault}' if fault else 'ok'}")
+        _print(f"\n{variant.kernel} ({variant}): {f'not used, since {fault}' if fault else 'ok'}")
     for problem in problems:
         _print(f"\n{problem}")
     return not problems

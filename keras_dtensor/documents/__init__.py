@@ -11,7 +11,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -20,7 +20,7 @@ from keras import ops
 from .. import _compat, context
 from ..backends import attention as kernels
 from ..backends import routing
-from ..backends.aliases import Tensor
+from ..backends.aliases import Function, Tensor
 from ..backends.protocols import Spec
 from ..context import Arguments
 from ..data import trees
@@ -108,8 +108,33 @@ def unpacked(layer: keras.Layer, given: Arguments) -> Iterator[Arguments]:
 
 def for_shapes(layer: keras.Layer, given: Arguments) -> Arguments:
     """Return the arguments for a call outside a step, which takes documents only for its shapes."""
-    is_due = _compat.in_symbolic_scope() and signatures.gets_documents(layer, given[0])
-    return _with_mask(given) if is_due else given
+    if not signatures.gets_documents(layer, given[0]):
+        return given
+    if not _compat.in_symbolic_scope():
+        raise ValueError(
+            f"{layer.name} got {DOCUMENT_IDS} in place of its {PADDING_MASK}, which only a "
+            "distributed step can keep apart. Pass a distribution, such as kd.DataParallel(), "
+            "also for one device."
+        )
+    return _with_mask(given)
+
+
+def stateless_caller(stock: Function) -> Function:
+    """Wrap `stateless_call`, by which Keras's steps on JAX go around the model's `__call__`."""
+
+    def stateless_call(
+        self: keras.Layer,
+        trainable_variables: Any,
+        non_trainable_variables: Any,
+        *args: Any,
+        return_losses: bool = False,
+        **kwargs: Any,
+    ) -> Any:
+        state = trainable_variables, non_trainable_variables
+        with unpacked(self, (args, kwargs)) as given:
+            return stock(self, *state, *given[0], return_losses=return_losses, **given[1])
+
+    return stateless_call
 
 
 def _checked(inputs: Mapping[str, Tensor]) -> Tensor:

@@ -96,8 +96,8 @@ def best_fit(sizes: Sequence[int], length: int) -> list[list[int]]:
     for number in sorted(range(len(sizes)), key=lambda n: -sizes[n]):
         place = bisect.bisect_left(spaces, sizes[number])
         if place == len(spaces):
-            space, row = length, []
-            rows.append(row)
+            rows.append([])
+            space, row = length, rows[-1]
         else:
             row = waiting[space := spaces[place]].pop()
             if not waiting[space]:

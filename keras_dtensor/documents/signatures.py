@@ -10,7 +10,7 @@ from typing import Any
 
 import keras
 
-from ..backends.aliases import Tree
+from ..backends.aliases import Function, Tree
 
 TOKEN_IDS, DOCUMENT_IDS, PADDING_MASK = "token_ids", "document_ids", "padding_mask"
 
@@ -48,7 +48,7 @@ def refuse_unread(batch: Tree, layers: Iterable[keras.Layer]) -> None:
 
 def first_position(layer: keras.Layer, args: Sequence[Tree], kwargs: dict[str, Tree]) -> Any:
     """Return a call's `start_index`, or None unless its `positions` are left to their default."""
-    signature = _signature(type(layer))
+    signature = _signature(type(layer).call)
     if (
         positions := signature.parameters.get("positions")
     ) is None or positions.default is not None:
@@ -61,8 +61,8 @@ def first_position(layer: keras.Layer, args: Sequence[Tree], kwargs: dict[str, T
 
 
 @functools.cache
-def _signature(kind: type[keras.Layer]) -> inspect.Signature:
-    return inspect.signature(kind.call)
+def _signature(call: Function) -> inspect.Signature:
+    return inspect.signature(call)
 
 
 def _input_names(layer: keras.Layer) -> set[str]:
@@ -78,8 +78,10 @@ def _strings(function: Any) -> set[str]:
     def within(constant: Any) -> Iterator[str]:
         if isinstance(constant, str):
             yield constant
-        elif isinstance(constant, tuple | types.CodeType):
-            for inner in getattr(constant, "co_consts", constant):
+        elif isinstance(constant, types.CodeType):
+            yield from within(constant.co_consts)
+        elif isinstance(constant, tuple):
+            for inner in constant:
                 yield from within(inner)
 
     return set(within(function.__code__)) if inspect.isfunction(function) else set()

@@ -12,8 +12,8 @@ from functools import partial
 
 import keras
 
-from .. import _compat, attention, backends
-from ..backends import attention as kernels
+from .. import _compat, backends, documents
+from ..attention import hooks as attention_hooks
 from ..backends.aliases import Function
 from ..cluster import exits
 from ..embedding import hooks as table_hooks
@@ -38,12 +38,11 @@ def table() -> Iterator[Patch]:
     yield Patch(keras.Model, "__init__", models.model_constructor)
     yield Patch(keras.Model, "export", models.exporter)
     yield Patch(keras.Layer, "__call__", models.layer_caller)
+    yield Patch(keras.Layer, "stateless_call", documents.stateless_caller)
     yield Patch(keras.Operation, "__init__", scope_hooks.constructor, (SCOPES,))
     # A layer comes here once it is built, inside its own name scope.
     yield Patch(keras.Operation, "__call__", scope_hooks.caller, (SCOPES,))
-    yield Patch(_compat.backend_nn, "dot_product_attention", attention.wrapper)
-    for owner, name in kernels.current().FUSED_CALLS:
-        yield Patch(owner, name, attention.per_device.wrapper)
+    yield from attention_hooks.patches()
 
     first_value = partial(creation.first_value, decide=initial_sharding.decide)
     yield Patch(keras.Variable, "__init__", creation.constructor)

@@ -47,7 +47,7 @@ class Noting(context.Interceptor):
             raise context.Retrace
         if id(logits) not in self._known:
             return None
-        patching.use(patching.FUSED_LOSS)
+        patching.use(patching.BYPASSES)
         head = self._known[id(logits)][1]
         trace.effects.bypassed += [tensor for tensor, made in self._known.values() if made is head]
         return head

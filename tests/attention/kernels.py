@@ -67,19 +67,25 @@ def whole_kernel(ran=None, fault=lambda result: result):
 
 
 @contextlib.contextmanager
-def ring_kernels(ran=None, fault=lambda logsumexp: logsumexp):
-    """The forward and backward kernels apart. `fault` may spoil the log-sum-exp."""
+def ring_kernels(ran=None, fault=lambda logsumexp: logsumexp, capability=9):
+    """The forward and backward kernels apart, and the packed layout.
+
+    `fault` may spoil the log-sum-exp of the first, and the result of the last.
+    """
     import jax
     import jax.numpy as jnp
     from jax._src.cudnn import fused_attention_stablehlo as cudnn  # noqa: TID251
 
-    def scores(q, k, q_ends, k_ends, scale, mask_type, sliding_window_length, **_):
+    def scores(q, k, bias, q_ends, k_ends, scale, mask_type, sliding_window_length, **_):
         _record(ran, (q.shape, mask_type.name, sliding_window_length))
         i, j = jnp.arange(q.shape[1])[:, None], jnp.arange(k.shape[1])
         seen = (i < q_ends[:, None, None]) & (j < k_ends[:, None, None])
         if "CAUSAL" in mask_type.name:
             seen &= (j <= i) & (i - j < (sliding_window_length or q.shape[1]))
         products = jnp.einsum("btnh,bsnh->bnts", q, repeated(k, q), **WIDE) * scale
+        if bias is not None and bias.size:
+            assert bias.shape == (len(q), 1, q.shape[1], k.shape[1]) and not sliding_window_length
+            products += bias
         return jnp.where(seen[:, None], products, -jnp.inf)
 
     def repeated(k, q):
@@ -88,16 +94,45 @@ def ring_kernels(ran=None, fault=lambda logsumexp: logsumexp):
     def up_to(ends, x, rest=jnp.nan):
         return jnp.where((jnp.arange(x.shape[1]) < ends[:, None])[..., None, None], x, rest)
 
-    def forward(q, k, v, q_seqlen, kv_seqlen, return_residual, **options):
-        own = scores(q, k, q_seqlen, kv_seqlen, **options)
+    def packed(q, k, v, q_seqlen, kv_seqlen, q_offsets, kv_offsets, **options):
+        """Reads the offsets as cuDNN gets them from JAX: in elements of all rows end to end."""
+        given = q_seqlen, kv_seqlen, q_offsets, kv_offsets
+        cudnn.check_layout(
+            *(x.astype("bfloat16") for x in (q, k, v)),
+            None,
+            *given,
+            None,
+            None,
+            cudnn.AttentionLayout.BTNH,
+        )
+        fixed = [x.ravel()[: q_seqlen.size] for x in cudnn._fix_seqlen_offsets(*given, q, k)]
+        flat = [x.reshape(1, -1, *x.shape[2:]) for x in (q, k, v)]
+
+        def members(x, lengths, offsets):
+            places = jnp.arange(x.shape[1])[:, None] - offsets // x[0, 0].size
+            return ((places >= 0) & (places < lengths)).astype("float32")
+
+        is_own = members(flat[0], *fixed[::2]) @ members(flat[1], *fixed[1::2]).T > 0
+        ends = [jnp.array([flat[0].shape[1]])] * 2
+        own = scores(*flat[:2], None, *ends, **options)
+        weights = jax.nn.softmax(jnp.where(is_own, own, -jnp.inf))
+        result = jnp.einsum("bnts,bsnh->btnh", weights, repeated(flat[2], q))
+        return fault(result.astype(q.dtype).reshape(q.shape))
+
+    def forward(q, k, v, bias=None, *, q_seqlen, kv_seqlen, return_residual=False, **options):
+        if "q_offsets" in options:
+            return packed(q, k, v, q_seqlen, kv_seqlen, **options)
+        own = scores(q, k, bias, q_seqlen, kv_seqlen, **options)
         result = jnp.einsum("bnts,bsnh->btnh", jax.nn.softmax(own), repeated(v, q))
         return result.astype(q.dtype), fault(
             jax.nn.logsumexp(own, -1) + 0 * result[..., 0].swapaxes(1, 2)
         )
 
     def backward(res, grad_output, **options):
-        q, k, v, _, q_ends, k_ends, *_, logsumexp, result = res
-        probabilities = jnp.exp(scores(q, k, q_ends, k_ends, **options) - logsumexp[..., None])
+        q, k, v, bias, q_ends, k_ends, *_, logsumexp, result = res
+        probabilities = jnp.exp(
+            scores(q, k, bias, q_ends, k_ends, **options) - logsumexp[..., None]
+        )
         ds = jnp.einsum("btnh,bsnh->bnts", grad_output, repeated(v, q), **WIDE)
         ds -= jnp.einsum("btnh,btnh->bnt", grad_output, result, **WIDE)[..., None]
         ds *= probabilities * options["scale"]
@@ -113,6 +148,7 @@ def ring_kernels(ran=None, fault=lambda logsumexp: logsumexp):
         return mock.patch.object(cudnn, name, functools.wraps(getattr(cudnn, name))(stand_in))
 
     with (
+        replaced("check_compute_capability", lambda least: capability >= float(least)),
         replaced("dot_product_attention", forward),
         replaced("_dot_product_attention_bwd_rule", backward),
     ):

@@ -4,6 +4,7 @@ import functools
 import re
 
 import keras
+import numpy as np
 import pytest
 
 import keras_dtensor as kd
@@ -30,14 +31,11 @@ def compiled(labels=True, distribution=None, **options):
 
 
 @pytest.mark.parametrize("stages", [1, 2])
-def test_micro_batches_on_one_gpu_a_stage_keep_only_what_the_kernel_needs(stages):
+def test_micro_batches_on_one_gpu_a_stage_take_the_kernel_without_a_conditional(stages):
     distribution = kd.HybridParallel(pipeline=stages, micro_batches=8, devices=stages)
     step = compiled(distribution=distribution, heads=(4, 4))
     assert "fmhaSoftmaxBackward" in step.text
-    results = re.findall(r"= \((.*)\) conditional\(", step.text)
-    # The result; and the query, the key, the value and the kernel's own result.
-    assert max(own.count("bf16[3,512,4,64]") for own in results) == 5
-    assert not any("pred[3,512,4,64]" in own for own in results)
+    assert " conditional(" not in step.text
 
 
 @pytest.mark.parametrize("around", [None, mirrored])
@@ -94,3 +92,30 @@ def test_a_view_can_take_its_own_gradient_of_the_kernel():
 
     step = compiled(labels=False, around=around)
     assert "fmhaSoftmaxBackward" in step.text and not step.collectives
+
+
+def llama(length, gpu, **inputs):
+    hub = pytest.importorskip("keras_hub").models
+    with kd.weightless():
+        model = hub.LlamaCausalLM(hub.LlamaBackbone(64, 1, 4, 256, 64, 2, dtype="bfloat16"))
+    model.compile("sgd", kd.losses.SparseCategoricalCrossentropy(True), weighted_metrics=[])
+    ids = np.ones((2, length), "int32")
+    x = {"token_ids": ids} | {name: ids * own for name, own in inputs.items()}
+    return kd.plan(model, kd.HybridParallel(devices=2), (x, ids), compile_for=gpu).compiled
+
+
+@pytest.mark.parametrize(
+    ("gpu", "name", "why", "calls"),
+    [
+        ("h100", "document_ids", "by offsets", 1),
+        ("a100", "document_ids", "by tiles", 3),
+        ("h100", "padding_mask", "by tiles", 3),
+    ],
+)
+def test_packed_rows_and_left_padding_run_on_the_kernel_and_the_host_never_waits(
+    gpu, name, why, calls
+):
+    step = llama(2048, gpu, **{name: np.arange(2048, dtype="int32") // 1100})
+    assert step.attention[0][1::2] == ("fused", why)
+    assert len(re.findall(r'target="__cudnn\$fmha\w*Backward"', step.text)) == calls
+    assert not re.search(r" (conditional|while)\(|2048,2048\]", step.text)

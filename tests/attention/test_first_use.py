@@ -25,6 +25,11 @@ VARIANTS = [
     Variant("bfloat16", 64, 1, dense_mask=True),
     Variant("bfloat16", 64, 1, lengths=True, logsumexp=True),
     Variant("bfloat16", 64, 2, causal=True, window=True, lengths=True, logsumexp=True),
+    Variant("bfloat16", 64, 2, causal=True, method="offsets"),
+    Variant("bfloat16", 64, 1, causal=True, window=True, method="offsets"),
+    Variant("bfloat16", 64, 2, causal=True, lengths=True, method="tiles"),
+    Variant("bfloat16", 64, 1, causal=True, window=True, lengths=True, method="tiles"),
+    Variant("bfloat16", 64, 1, lengths=True, method="tiles"),
 ]
 AT_THE_END = data(PADDINGS[[0, 1, 4, 5]])
 
@@ -58,6 +63,7 @@ def test_a_kernel_that_only_rounds_passes(variant):
         (kernels.whole_kernel, wrong_gradient, 1, "its gradient by the query is off by 20%"),
         (kernels.whole_kernel, unsupported, 4, "it raised RuntimeError: no engine"),
         (kernels.ring_kernels, lambda x: x + 0.1, 5, "its result is off by 1.%"),
+        (kernels.ring_kernels, wrong_gradient, 7, "its gradient by the query is off by 20%"),
     ],
 )
 def test_a_fault_is_found_and_told_once(kernel, fault, variant, told):

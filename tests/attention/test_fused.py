@@ -1,18 +1,17 @@
 """What cuDNN's kernel is given. A strict stand-in computes for it, so no GPU is used."""
 
 import functools
-from unittest import mock
 
 import keras
 import numpy as np
 import pytest
 
 import keras_dtensor as kd
-from keras_dtensor import _compat
+from keras_dtensor.attention import tiles
 
 from ..support import SQUARE, assert_fits_alike
 from . import kernels
-from .models import PADDINGS, RULES, attending, data
+from .models import MASKS, PADDINGS, RULES, as_llama, attending, data
 from .test_nested import mirrored
 
 pytestmark = [pytest.mark.engines("jax"), pytest.mark.usefixtures("small_blocks")]
@@ -48,10 +47,49 @@ def test_the_kernel_gets_the_parts_and_each_devices_rows_and_heads(runs, name, k
     assert set(runs) == {((2, 11, 2, 4), False, kind, window)}
 
 
-@pytest.mark.parametrize("ids", [PADDINGS[[2, 0, 3, 1]], AT_THE_END * 3 - 1], ids=["holes", "odd"])
-def test_other_padding_goes_around_the_kernel_when_it_comes(runs, ids):
-    assert fitted("llama", ids).kernel == "fused"
-    assert not runs
+@pytest.fixture
+def tiled(runs, monkeypatch):
+    monkeypatch.setattr(tiles, "DIAGONAL", 4)
+    monkeypatch.setattr(tiles, "ALIGNMENT", 1)
+    with kernels.ring_kernels([]) as ran:
+        yield ran
+
+
+@pytest.mark.parametrize(
+    ("name", "shapes"),
+    [
+        ("keras", {(12, 3), (6, 3), (3, 6)}),
+        ("mistral", {(15, 3)}),
+        ("keys", {(3, 11)}),
+    ],
+)
+def test_left_padding_and_holes_go_to_the_kernel_in_tiles(runs, tiled, name, shapes):
+    assert fitted(name, PADDINGS)[1::2] == ("fused", "by tiles")
+    assert {shape[:2] for shape, *_ in tiled} == shapes and not runs
+
+
+def test_a_step_is_compiled_again_for_the_first_batch_with_harder_padding(runs, tiled):
+    ids = np.concatenate([AT_THE_END, PADDINGS[:4], AT_THE_END, AT_THE_END * 3 - 1, PADDINGS[2:]])
+    seen = []
+
+    def note(*_):
+        step = kd.plan(watcher.model).compiled if kd.is_dtensor(watcher.model.weights[0]) else None
+        seen.extend([step.attention[0][1::2]] if step else [])
+
+    watcher = keras.callbacks.LambdaCallback(on_train_batch_end=note)
+    make = functools.partial(attending, "llama")
+    assert_fits_alike(make, kd.DataParallel(), *data(ids), batch_size=4, callbacks=[watcher])
+    assert list(dict.fromkeys(seen))[-2:] == [("fused", "by tiles"), ("blockwise", "")]
+    assert runs and tiled
+
+
+def test_padding_that_the_host_cannot_see_is_found_as_the_step_runs(runs, monkeypatch):
+    def by_sums(ids):
+        return as_llama(keras.ops.sum(ids[..., None], -1))
+
+    monkeypatch.setitem(MASKS, "llama", (by_sums, ""))
+    assert fitted("llama", PADDINGS[[0, 1, 2, 3]]).kernel == "fused"
+    assert len(runs) == 2  # by the two devices whose rows are padded at the end
 
 
 def test_a_mask_that_is_not_recognised_stays_dense_and_the_plan_says_so(runs):
@@ -91,43 +129,3 @@ def test_in_a_mirrored_view_the_kernel_gets_each_devices_rows(runs):
     make = functools.partial(attending, "llama", 12, bias="relative", around=mirrored)
     assert_fits_alike(make, kd.DataParallel(), *data(ids))
     assert set(runs) == {((2, 12, 4, 4), False, "PADDING_CAUSAL", None)}
-
-
-@pytest.fixture
-def as_on_a_tpu(monkeypatch):
-    """Only inside a step, so that the reference is an ordinary one. libtpu is never loaded."""
-    import types
-
-    import jax
-
-    def devices(*args, stock=jax.devices):
-        is_inside = kd.backends.protocols.tracing.current is not None and not args
-        return [types.SimpleNamespace(platform="tpu")] if is_inside else stock(*args)
-
-    monkeypatch.setattr(jax, "devices", devices)
-    monkeypatch.setattr(kd.backends.current(), "device_kind", lambda: "tpu")
-    with mock.patch.object(_compat.backend_nn, "wrap_flash_attention") as splash:
-        yield
-    assert not splash.called
-
-
-@pytest.mark.usefixtures("as_on_a_tpu")
-@pytest.mark.parametrize("length", [5, 11])
-def test_unmasked_attention_on_tpus_is_not_left_to_the_causal_kernel(length):
-    make = functools.partial(attending, "none", length)
-    assert_fits_alike(make, kd.DataParallel(), *data(np.ones((4, length), "int32")))
-
-
-@pytest.mark.usefixtures("as_on_a_tpu")
-def test_a_soft_cap_is_applied_on_tpus():
-    ops, fused = keras.ops, keras.ops.dot_product_attention
-
-    def capped(query, key, value, mask):
-        if kd.backends.protocols.tracing.current is not None:
-            return fused(query, key, value, mask=mask, attn_logits_soft_cap=0.5)
-        key, value = (ops.repeat(x, 2, 2) for x in (key, value))
-        scores = ops.tanh(ops.einsum("btnh,bsnh->bnts", query, key) / 2 / 0.5) * 0.5
-        return ops.einsum("bnts,bsnh->btnh", ops.softmax(ops.where(mask, scores, -1e30)), value)
-
-    with mock.patch.object(keras.ops, "dot_product_attention", capped):
-        assert_fits_alike(lambda: attending("llama"), kd.DataParallel(SQUARE), *data())

@@ -36,9 +36,9 @@ def test_the_kernels_turns_add_up(turns, way, name, calls):
     assert set(turns) == calls
 
 
-def test_padding_at_the_start_goes_round_in_blocks_when_it_comes(turns):
+def test_padding_at_the_start_goes_round_in_blocks(turns):
     plan = fitted("rows", "llama", np.concatenate([AT_THE_END, PADDINGS[1:3]]))
-    assert plan.compiled.attention[0].kernel == "fused" and not turns
+    assert plan.compiled.attention[0].kernel == "blockwise" and not turns
 
 
 def test_after_an_all_to_all_the_kernel_gets_whole_rows_of_its_own_heads(runs):  # noqa: F811
@@ -51,9 +51,10 @@ def test_after_an_all_to_all_the_kernel_gets_whole_rows_of_its_own_heads(runs): 
     [{"devices": 1}, {"pipeline": 2, "devices": 2}, {"context": 2, "devices": 2}],
     ids=["one device", "a stage of one", "a ring"],
 )
-def test_each_micro_batch_takes_the_kernel_if_its_own_padding_allows(turns, monkeypatch, sizes):
+def test_micro_batches_take_the_kernel(turns, monkeypatch, sizes):
     monkeypatch.setattr("jax.debug.callback", lambda _: None)  # or the step would not be cut
     make = functools.partial(attending, "llama", heads=(3, 3))
     distribution = kd.HybridParallel(**sizes, micro_batches=3)
-    plan = kd.plan(assert_fits_like_stock(make, distribution, *data()))
+    ids = PADDINGS[[0, 1, 4, 5, 1, 0]] if "context" in sizes else PADDINGS
+    plan = kd.plan(assert_fits_like_stock(make, distribution, *data(ids)))
     assert plan.compiled.attention[0].kernel == "fused" and not plan.replicated

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from keras import ops
 
-from keras_dtensor.attention import masks, parts
+from keras_dtensor.attention import parts, reading
 from keras_dtensor.backends import attention as kernels
 
 from ..support import ON_TENSORFLOW
@@ -68,7 +68,9 @@ def test_the_formula_and_its_parts_give_the_mask(drawn, joins, is_causal):
 
     def function(ids):
         mask = built(drawn, joins, ids)
-        formula = masks.recognise(kernels.current().value(mask), is_causal, (2, 1, LENGTH, LENGTH))
+        formula = reading.recognise(
+            kernels.current().value(mask), is_causal, (2, 1, LENGTH, LENGTH)
+        )
         assert not formula.is_dense
         found.append(parts.of(formula, LENGTH, LENGTH))
         terms = formula.term, *found[0].vectors, *found[0].others

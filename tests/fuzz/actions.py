@@ -250,7 +250,7 @@ def _settings(case: Case):
     with contextlib.ExitStack() as stack:
         if any("in_blocks" in part.tags for part in models.parts_of(case.net)):
             stack.enter_context(mock.patch.object(attention, "LONG", models.LENGTH))
-            stack.enter_context(mock.patch.object(attention.blockwise, "SMALLEST_BLOCK", 3))
+            stack.enter_context(mock.patch.object(attention.blocks, "SMALLEST_BLOCK", 3))
         # Dependencies across examples would be refused. With enough passes they are exact.
         if any("across_examples" in part.tags for part in models.parts_of(case.net)):
             stack.enter_context(mock.patch.object(schedule, "MAX_COSTLY_PASSES", 99))

@@ -154,7 +154,7 @@ def test_a_feature_is_patched_from_its_first_use_until_shutdown():
         with kd.scope.namespace("a"):
             table_config = kd.embedding.TableConfig(4, 2)
             kd.layers.ShardedEmbedding({"a": kd.embedding.FeatureConfig(table_config)})
-        patching.use(patching.FUSED_LOSS)
+        patching.use(patching.BYPASSES)
         patching.use(patching.TARGETS)
         patching.use(patching.JOB_CACHE)
         patching.use(patching.LORA)

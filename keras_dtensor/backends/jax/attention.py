@@ -1,4 +1,4 @@
-"""`Kernels` for JAX, which are cuDNN's, and cuDNN's LSTM on each device's own rows.
+"""`Kernels` for JAX, which are cuDNN's and splash, and cuDNN's LSTM on each device's own rows.
 
 Left to the partitioner, that LSTM would compute all rows on every device.
 """
@@ -13,6 +13,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.experimental import rnn
+from jax.extend.random import threefry2x32_p
 
 from ...patching import Patch
 from ..aliases import Function, Tensor, Tree
@@ -24,6 +25,8 @@ from .tracer import JaxTrace
 
 MASKED_SCORE = float(-0.7 * jnp.finfo("float32").max)
 FUSED_CALLS: Sequence[tuple[Any, str]] = [(jax.nn, "dot_product_attention")]
+MATMUL = jax.core.Tracer, "__matmul__"
+record_origins = origins.record
 
 
 def value(tensor: Tensor) -> Value:
@@ -95,15 +98,58 @@ def fused(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
     return jax.nn.dot_product_attention(query, key, value, implementation="cudnn", **options)
 
 
-def fused_forward(band: Band, query_ends: Tensor, key_ends: Tensor, *given: Tensor) -> Tree:
-    result, logsumexp = _compat.cudnn_attention(*band, (query_ends, key_ends), *given)
+def fused_forward(
+    band: Band, query_ends: Tensor, key_ends: Tensor, *given: Tensor, bias: Tensor = None
+) -> Tree:
+    result, logsumexp = _compat.cudnn_attention(*band, (query_ends, key_ends), *given, bias)
     return result, logsumexp.swapaxes(1, 2)[..., None]
 
 
-def fused_backward(band: Band, query_ends: Tensor, key_ends: Tensor, *given: Tensor) -> Tree:
+def fused_backward(
+    band: Band, query_ends: Tensor, key_ends: Tensor, *given: Tensor, bias: Tensor = None
+) -> Tree:
     *operands, result, logsumexp, upstream = given
     kept = logsumexp[..., 0].swapaxes(1, 2), result
-    return _compat.cudnn_gradients(*band, (query_ends, key_ends), operands, kept, upstream)
+    return _compat.cudnn_gradients(*band, (query_ends, key_ends), operands, kept, upstream, bias)
+
+
+def fused_packed(band: Band, lengths: Tensor, offsets: Tensor, *given: Tensor) -> Tensor:
+    return _compat.cudnn_packed(*band, lengths, offsets, *given)
+
+
+def has_one_device() -> bool:
+    trace = tracing.current
+    return isinstance(trace, JaxTrace) and trace.batch.mesh.size == 1 and not trace.batch.anchored
+
+
+def takes_offsets() -> bool:
+    """cuDNN's packed layout needs Hopper. JAX joins all rows' offsets, so they can't be cut."""
+    is_cut = isinstance(trace := tracing.current, JaxTrace) and trace.batch.cut is not None
+    return not is_cut and getattr(*_compat.HAS_CAPABILITY)("9.0")
+
+
+def has_splash() -> bool:
+    """Exact micro-batches have no rule for the splash kernel's call."""
+    is_cut = isinstance(trace := tracing.current, JaxTrace) and trace.batch.cut is not None
+    return not is_cut and jax.devices()[0].platform == "tpu"
+
+
+def splash(*given: Any) -> Tensor:
+    from . import splash_kernel  # Pallas is slow to import
+
+    return splash_kernel.attend(*given)
+
+
+def uniform(*given: Tensor, columns: int, dtype: str) -> Tensor:
+    """Hash each entry's 64-bit index, and make a float of the result as `jax.random` does."""
+    first, second, row, column = jnp.broadcast_arrays(*given)
+    (high, low), half = divmod(columns, 2**16), jnp.uint32(0xFFFF)
+    middle = (row >> 16) * low + ((row & half) * low >> 16)
+    carried = (row & half) * high + (middle & half)
+    upper = (row >> 16) * high + (middle >> 16) + (carried >> 16)
+    lower = row * jnp.uint32(columns) + column
+    words = threefry2x32_p.bind(first, second, upper + (lower < column), lower)
+    return jax.lax.bitcast_convert_type((words[0] ^ words[1]) >> 9 | 0x3F800000, "float32") - 1
 
 
 def _lstm(stock: Function) -> Function:
@@ -145,4 +191,4 @@ def _lstm(stock: Function) -> Function:
     return lstm
 
 
-PATCHES = (Patch(rnn, "lstm", _lstm),)
+PATCHES = (Patch(rnn, "lstm", _lstm), *origins.PATCHES)

@@ -174,7 +174,7 @@ class _Prefetch:
 
 
 class _Gathers:
-    """Knows the values that are computed from one gathered value and constants alone."""
+    """Knows the values that are computed from one gathered value, constants and scalars."""
 
     def __init__(self, values: dict[Key, Tensor], apply: Function) -> None:
         self._values, self._apply = values, apply
@@ -187,7 +187,7 @@ class _Gathers:
 
     def follows(self, op: Op, is_backward: bool) -> bool:
         """Take note of an op. Returns whether it gives such a value."""
-        varying = [key for key in op.inputs if key not in self._constants]
+        varying = [x for x in op.inputs if x not in self._constants and not self._is_scalar(x)]
         known = [self._recipes[key] for key in varying if key in self._recipes]
         roots = {self._recipes[key][0] if key in self._recipes else key for key in varying}
         if op.note and op.note.name in GATHERS and not op.note.backward:
@@ -204,6 +204,10 @@ class _Gathers:
             return False
         return True
 
+    def _is_scalar(self, key: Key) -> bool:
+        """Return whether this is one number, such as float8's scale, which is free to keep."""
+        return getattr(self._values[key], "shape", None) == ()
+
     def is_read_by(self, op: Op) -> bool:
         return any(key in self._recipes for key in op.inputs)
 
@@ -213,7 +217,7 @@ class _Gathers:
         """A backward op's inputs, with such values made again once its gradient is there."""
         gradient = next((n for n, key in enumerate(op.inputs) if key in self._gradients), None)
         for position, key in enumerate(op.inputs):
-            if gradient is None or key not in self._recipes:
+            if gradient is None or key not in self._recipes or self._is_scalar(key):
                 continue
             root, ops = self._recipes[key]
             if any(inner.outputs[0] in recomputed for inner in ops):

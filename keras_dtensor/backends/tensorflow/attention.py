@@ -10,21 +10,24 @@ import tensorflow as tf
 
 from ..aliases import Function, Tensor
 from ..attention import Origin, vectorized
-from . import arrays, graphs
+from . import arrays, graphs, streams
 from .scopes import COLLECTIVE
 
 MASKED_SCORE = -0.7 * 3.38953e38
 FUSED_CALLS: Sequence[tuple[Any, str]] = ()
+MATMUL = tf.Tensor, "__matmul__"
 
 _ELEMENTWISE = {
     "Abs": "abs",
     "AddV2": "add",
     "Cast": "cast",
     "Equal": "equal",
+    "Exp": "exp",
     "Greater": "greater",
     "GreaterEqual": "greater_equal",
     "Less": "less",
     "LessEqual": "less_equal",
+    "Log": "log",
     "LogicalAnd": "logical_and",
     "LogicalNot": "logical_not",
     "LogicalOr": "logical_or",
@@ -33,8 +36,12 @@ _ELEMENTWISE = {
     "Mul": "multiply",
     "Neg": "negative",
     "NotEqual": "not_equal",
+    "PreventGradient": "stop_gradient",
+    "RealDiv": "divide",
     "SelectV2": "where",
+    "StopGradient": "stop_gradient",
     "Sub": "subtract",
+    "Tanh": "tanh",
 }
 _RESHAPES = ("Reshape", "ExpandDims", "Squeeze", *graphs.PASS_THROUGH)
 
@@ -57,6 +64,11 @@ class GraphValue:
         kind, inputs = tensor.op.type, list(map(GraphValue, tensor.op.inputs))
         if kind in _ELEMENTWISE:
             return Origin(_ELEMENTWISE[kind], inputs)
+        if kind == "IdentityN" and tensor.dtype.is_floating:  # a custom gradient, or else our mark
+            source = inputs[tensor.value_index]
+            return Origin("reshape", [source]) if source.tensor.op.type == "Relayout" else None
+        if known := _of_scores(tensor.op, inputs):
+            return known
         if kind in _RESHAPES or (kind == "Relayout" and not graphs.is_host_mark(tensor.op)):
             return Origin("reshape", [inputs[tensor.value_index]])
         if kind in ("BroadcastTo", "Fill"):
@@ -70,6 +82,19 @@ class GraphValue:
         return _with_settings(tensor.op, inputs[:1], given)
 
 
+def _of_scores(op: tf.Operation, inputs: list[GraphValue]) -> Origin | None:
+    """Return the origin for an op that only written attention's formulas have."""
+    if op.type in ("Softmax", "Max"):
+        return Origin(op.type.lower(), inputs[:1], -1)
+    if op.type == "ConcatV2":
+        return Origin("concatenate", inputs[:-1])
+    if op.type == "GatherV2" and not op.get_attr("batch_dims"):
+        return Origin("take", inputs[:2]) if tf.get_static_value(op.inputs[2]) == 0 else None
+    if op.type == "StatelessRandomUniformV2" and op.inputs[1].op.type.endswith("GetKeyCounter"):
+        return Origin("uniform", (), streams.words_of(op.inputs[1].op.inputs[0]))
+    return None
+
+
 def _with_settings(op: tf.Operation, first: list[GraphValue], given: list[Any]) -> Origin | None:
     """Return the origin for an op whose inputs, after `first`, are the constants `given`."""
     if op.type == "Range":
@@ -81,12 +106,24 @@ def _with_settings(op: tf.Operation, first: list[GraphValue], given: list[Any]) 
     if op.type == "Cumsum":
         is_usual = not (op.get_attr("exclusive") or op.get_attr("reverse"))
         return Origin("cumsum", first, int(given[0])) if is_usual else None
-    # A slice that leaves nothing out, such as `x[:, None]`, unless it reverses.
-    return Origin("reshape", first) if op.type == "Slice" or np.all(given[2] == 1) else None
+    if op.type != "Slice" and not np.all(given[2] == 1):
+        return None
+    if op.inputs[0].shape.num_elements() == op.outputs[0].shape.num_elements():  # as `x[:, None]`
+        return Origin("reshape", first)
+    is_corner = op.inputs[0].shape.rank == op.outputs[0].shape.rank and not given[0].any()
+    return Origin("corner", first) if is_corner else None
 
 
 def value(tensor: Tensor) -> GraphValue:
     return GraphValue(tf.convert_to_tensor(tensor))
+
+
+def record_origins(is_on: bool) -> None:
+    """Do nothing: a graph has all its ops."""
+
+
+def uniform(*given: Tensor, columns: int, dtype: str) -> Tensor:
+    return streams.uniform_at(*given, dtype=tf.as_dtype(dtype))
 
 
 def reaches_stacks() -> bool:
@@ -132,4 +169,9 @@ def fused(*args: Any, **options: Any) -> Tensor:
     raise NotImplementedError("Keras has no fused attention on TensorFlow.")
 
 
-fused_forward = fused_backward = with_gradients = fused
+def has_splash() -> bool:
+    return False
+
+
+takes_offsets = has_one_device = has_splash
+fused_forward = fused_backward = fused_packed = splash = with_gradients = fused

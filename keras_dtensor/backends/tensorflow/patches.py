@@ -6,7 +6,7 @@ import functools
 
 import tensorflow as tf
 
-from ...patching import FUSED_LOSS, TENSORS, Patch
+from ...patching import BYPASSES, TENSORS, Patch
 from ..aliases import Function
 from . import eager_guards, functions, tracer
 
@@ -22,6 +22,6 @@ PATCHES = (
     Patch(tf, "boolean_mask", eager_guards.masker, (TENSORS,)),
     Patch(tf, "constant", eager_guards.replicator, (TENSORS,)),
     Patch(tf, "convert_to_tensor", eager_guards.replicator, (TENSORS,)),
-    Patch(tf.GradientTape, "gradient", _tape_gradient, (TENSORS, FUSED_LOSS)),
-    Patch(tf, "gradients", functools.partial(tracer.bypass_guard, "xs"), (FUSED_LOSS,)),
+    Patch(tf.GradientTape, "gradient", _tape_gradient, (TENSORS, BYPASSES)),
+    Patch(tf, "gradients", functools.partial(tracer.bypass_guard, "xs"), (BYPASSES,)),
 )

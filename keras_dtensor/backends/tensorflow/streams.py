@@ -28,12 +28,19 @@ def _mix(x: tf.Tensor) -> tf.Tensor:
     return x
 
 
-def _bits(seed: tf.Tensor, shape: Sequence[int], salt: int = 0) -> tf.Tensor:
+def words_of(seed: tf.Tensor) -> list[tf.Tensor]:
+    return [tf.cast(tf.cast(word, tf.int64), tf.uint32) for word in tf.unstack(seed, 2)]
+
+
+def _hash(first: Any, second: Any, row: tf.Tensor, column: tf.Tensor, salt: int = 0) -> tf.Tensor:
     """Random words. Rows and columns are hashed apart, so only one round is of full size."""
-    first, second = (tf.cast(tf.cast(word, tf.int64), tf.uint32) for word in tf.unstack(seed, 2))
     key = _mix(_mix(first + _word(0x9E3779B9)) + second)
     other = _mix(_mix(second + _word(0x7F4A7C15 + salt)) + first)
+    by_row, by_column = _mix(_mix(row + key) + other), _mix(_mix(column + other) * _word(3) + key)
+    return _mix(tf.bitwise.bitwise_xor(by_row, by_column))
 
+
+def _bits(seed: tf.Tensor, shape: Sequence[int], salt: int = 0) -> tf.Tensor:
     def along(dimension: int) -> tf.Tensor:
         sizes = [size if d == dimension else 1 for d, size in enumerate(shape)]
         return tf.constant(np.arange(shape[dimension], dtype=np.uint32).reshape(sizes))
@@ -42,27 +49,32 @@ def _bits(seed: tf.Tensor, shape: Sequence[int], salt: int = 0) -> tf.Tensor:
     for dimension in range(len(shape) - 1):
         row = row * _word(shape[dimension]) + along(dimension)
     column = along(len(shape) - 1) if shape else _word(0)
-    return _mix(
-        tf.bitwise.bitwise_xor(
-            _mix(_mix(row + key) + other), _mix(_mix(column + other) * _word(3) + key)
-        )
-    )
+    first, second = words_of(seed)
+    return _hash(first, second, row, column, salt)
 
 
-def _unit(seed: tf.Tensor, shape: Sequence[int], bits: int = _BITS) -> tf.Tensor:
+def _unit(words: tf.Tensor, bits: int = _BITS) -> tf.Tensor:
     """Multiples of 2**-bits in [0, 1), as float32."""
-    top = tf.bitwise.right_shift(_bits(seed, shape), _word(32 - bits))
+    top = tf.bitwise.right_shift(words, _word(32 - bits))
     return tf.cast(tf.cast(top, tf.int32), tf.float32) * 2.0**-bits
 
 
 def _open_unit(seed: tf.Tensor, shape: Sequence[int]) -> tf.Tensor:
-    return _unit(seed, shape) + 2.0 ** -(_BITS + 1)
+    return _unit(_bits(seed, shape)) + 2.0 ** -(_BITS + 1)
+
+
+def _as_uniform(words: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    # Fewer bits for a narrow type, or the cast would round some values up to 1.
+    return tf.cast(_unit(words, {tf.bfloat16: 8, tf.float16: 11}.get(dtype, _BITS)), dtype)
 
 
 def uniform(seed: tf.Tensor, shape: Sequence[int], dtype: tf.DType) -> tf.Tensor:
-    # Fewer bits for a narrow type, or the cast would round some values up to 1.
-    bits = {tf.bfloat16: 8, tf.float16: 11}.get(dtype, _BITS)
-    return tf.cast(_unit(seed, shape, bits), dtype)
+    return _as_uniform(_bits(seed, shape), dtype)
+
+
+def uniform_at(*given: Any, dtype: tf.DType) -> tf.Tensor:
+    """Return entries of `uniform`'s array, given the seed's words, their rows and their columns."""
+    return _as_uniform(_hash(*given), dtype)
 
 
 def normal(seed: tf.Tensor, shape: Sequence[int], dtype: tf.DType, bound: float = math.inf) -> Any:

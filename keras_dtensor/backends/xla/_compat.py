@@ -53,6 +53,7 @@ def cudnn_gradients(
     operands: Sequence[Any],
     kept: Sequence[Any],
     upstream: Any,
+    bias: Any = None,
 ) -> Any:
     """The backward kernel alone. `kept` is a log-sum-exp and a result, which needn't be its own."""
     rule = fused_attention_stablehlo._dot_product_attention_bwd_rule
@@ -63,14 +64,28 @@ def cudnn_gradients(
     return rule(
         seed=42,
         dropout_rate=0.0,
-        variadic_args=(False, False),
+        variadic_args=(bias is not None, False),
         layout=fused_attention_stablehlo.AttentionLayout.BTNH.value,
         return_residual=False,
-        res=(*operands, unused, *ends, *[unused] * 4, *kept),
+        res=(*operands, unused if bias is None else bias, *ends, *[unused] * 4, *kept),
         grad_output=upstream,
         **{name: value for name, value in varying.items() if name in names},
         **_cudnn_options(scale, is_causal, before),
     )[:3]
+
+
+def cudnn_packed(
+    scale: float, is_causal: bool, before: int | None, lengths: Any, offsets: Any, *operands: Any
+) -> Any:
+    """Run cuDNN's kernel on rows of several documents, which `jax.nn` does not offer."""
+    return fused_attention_stablehlo.dot_product_attention(
+        *operands,
+        q_seqlen=lengths,
+        kv_seqlen=lengths,
+        q_offsets=offsets,
+        kv_offsets=offsets,
+        **_cudnn_options(scale, is_causal, before),
+    )
 
 
 def _cudnn_options(scale: float, is_causal: bool, before: int | None) -> dict[str, Any]:
@@ -102,6 +117,11 @@ def equation_of(tracer: Any) -> tuple[Any, int] | None:
     if equation is None:
         return None
     return equation, next(n for n, v in enumerate(equation.outvars) if v is tracer.val)
+
+
+def has_gradient(tensor: Any) -> bool:
+    """Whether a derivative is being taken through this tracer, which then names no equation."""
+    return isinstance(tensor, core.Tracer) and hasattr(type(tensor), "primal")
 
 
 def is_differentiated_in_vmap(tensor: Any) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 from ...sharding import Axes, EngineError, Layout, Mesh
 from ...sharding.layout import names_in
 from ..protocols import FREE, Batch
-from . import _compat, cudnn, sums
+from . import _compat, cudnn, float8, sums
 from .arrays import devices
 
 # The custom call for a sharding constraint in HLO from TensorFlow. Its configuration is JSON axes.
@@ -57,6 +57,7 @@ def apply(lowered: Any, batch: Batch, state: Sequence[Any]) -> None:
     # The CPU's collectives are in float32 anyway.
     elif mesh.size > 1 and devices()[0].platform != "cpu":
         sums.widen_gradients(lowered, batch.gradients)
+    float8.apply(lowered, batch.takes_float8)
 
 
 def _guard_kernel_gradient(convolution: Any, mesh: Mesh) -> None:
