@@ -127,6 +127,7 @@ benchmarks: $(VENV)/.benchmarks $(CUDA)/.done
 	$(environment.cuda) $(BIN)/python benchmarks/pipelines.py
 	$(environment.cuda) $(BIN)/python benchmarks/auto_sizes.py
 	$(environment.cuda) $(BIN)/python benchmarks/lora.py
+	$(environment.cuda) $(BIN)/python benchmarks/attention.py
 	$(BIN)/python benchmarks/embeddings.py
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/checkpoints.py

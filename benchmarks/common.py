@@ -111,10 +111,10 @@ def heading(*names):
     show(*["---"] * len(names))
 
 
-def measured(worker, *arguments):
-    """What one of the running script's workers returns under JAX. See `print_groups`."""
+def measured(worker, *arguments, engine="jax"):
+    """What one of the running script's workers returns. See `print_groups`."""
     script = sys.modules["__main__"].__file__
-    return in_own_process(script, "jax", worker, repr(arguments), devices=None, retries=2)
+    return in_own_process(script, engine, worker, repr(arguments), devices=None, retries=2)
 
 
 def print_groups(description, title, workers, groups, on_request=()):

@@ -8,7 +8,7 @@ import time
 
 import numpy as np
 from common import DEVICES, TOY, device_parts, measured, print_groups, require, show, stock_devices
-from large_models import GIB, QWEN3_30B, qwen, qwen3_30b
+from large_models import GIB, QWEN3_30B, qwen, qwen3_30b, qwen_with_a_shared_expert
 
 # The sizes are those of `qwen`.
 SMALL, SMALL_BATCH = (1000, 2, 4, 256, 512, 32, 2), (16, 128)
@@ -18,13 +18,13 @@ if TOY:
 LARGE, GPUS, TOKENS = QWEN3_30B, 16, 4096
 
 
-def speed(contender, is_skewed, on_a_gpu=False):
+def speed(contender, is_skewed, on_a_gpu=False, family="Qwen3Moe"):
     """Steps per second. If it `is_skewed`, all scores tie, so all tokens pick the same experts."""
     import keras
 
     if contender == "stock":
         scope = contextlib.nullcontext()
-        if not on_a_gpu:
+        if not on_a_gpu and keras.backend.backend() == "jax":
             stock_devices(keras)
             scope = keras.distribution.DataParallel().scope()
     else:
@@ -38,7 +38,8 @@ def speed(contender, is_skewed, on_a_gpu=False):
     x = {"token_ids": ids[:, :-1], "padding_mask": ids[:, 1:] >= 0}
     clock = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: ends.append(time.perf_counter()))
     with scope:
-        model = qwen(*sizes, dtype="mixed_bfloat16" if on_a_gpu else None)
+        make = qwen if family == "Qwen3Moe" else qwen_with_a_shared_expert
+        model = make(*sizes, dtype="mixed_bfloat16" if on_a_gpu else None)
         for weight in model.weights:  # the same on both sides
             if weight.ndim > 1:
                 weight.assign(0.02 * random.standard_normal(weight.shape, "float32"))
@@ -46,7 +47,7 @@ def speed(contender, is_skewed, on_a_gpu=False):
                 weight.assign(np.zeros(weight.shape, "float32"))
                 weight.trainable = False
         loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-        model.compile(keras.optimizers.SGD(0.1), loss, weighted_metrics=[])
+        model.compile(keras.optimizers.SGD(0.1), loss, weighted_metrics=[], jit_compile=True)
         history = keras.Model.fit(model, x, ids[:, 1:], rows, 4, 0, [clock], shuffle=False).history
     if contender != "stock":
         require(all(call.capacity for call in kd.plan(model).compiled.experts), "it is not routed")
@@ -87,9 +88,10 @@ def expert_flops(text):
     )
 
 
-def ratio_of_speeds(count, *setting):
+def ratio_of_speeds(count, *setting, engine="jax"):
     rounds = [
-        [measured("speed", name, *setting) for name in ("ours", "stock")] for _ in range(count)
+        [measured("speed", name, *setting, engine=engine) for name in ("ours", "stock")]
+        for _ in range(count)
     ]
     ours, stock = (side["loss"] for side in rounds[0])
     require(math.isclose(ours, stock, rel_tol=1e-3), f"the losses are {ours} and {stock}")
@@ -99,6 +101,12 @@ def ratio_of_speeds(count, *setting):
 def speed_rows():
     show("Speed over stock Keras's, 2 of 32 experts", ratio_of_speeds(3, False), "≥ 3")
     show("When all tokens pick the same two", ratio_of_speeds(3, True), "≥ 0.8")
+
+
+def tensorflow_rows():
+    """Stock Keras has no data parallelism under XLA there, so it has one device with all cores."""
+    ratio = ratio_of_speeds(3, False, False, "QwenMoe", engine="tf-xla")
+    show("QwenMoe on TensorFlow under XLA: speed over stock Keras's", ratio, "≥ 2.5")
 
 
 def large_rows():
@@ -113,7 +121,7 @@ def gpu_rows():
 
 
 WORKERS = {"speed": speed, "large": large}
-GROUPS = {"speed": speed_rows, "large": large_rows, "gpu": gpu_rows}
+GROUPS = {"speed": speed_rows, "tensorflow": tensorflow_rows, "large": large_rows, "gpu": gpu_rows}
 
 if __name__ == "__main__":
     print_groups(__doc__, "Measure", WORKERS, GROUPS, ["gpu"])

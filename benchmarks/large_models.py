@@ -28,18 +28,25 @@ def qwen(vocabulary, blocks, heads, width, units, experts, top_k, **more):
     return models.Qwen3MoeCausalLM(backbone)
 
 
+def qwen_with_a_shared_expert(vocabulary, blocks, heads, width, units, experts, top_k, **more):
+    from keras_hub import models
+
+    sizes = vocabulary, blocks, heads, 4, width, 3 * width, units, units, experts, top_k
+    return models.QwenMoeCausalLM(models.QwenMoeBackbone(*sizes, **more))
+
+
 def llama(blocks, heads, width, hidden, rows, length):
     make = runpy.run_path(f"{pathlib.Path(__file__).parents[1]}/examples/llama.py")["llama"]
-    return _weightless(lambda: make(blocks, heads, width, hidden, rows, length)[0], rows, length)
+    return weightless(lambda: make(blocks, heads, width, hidden, rows, length)[0], rows, length)
 
 
 def qwen3_30b(blocks, rows, length):
     vocabulary, _, *sizes = QWEN3_30B
     more = {"head_dim": 128, "dtype": "mixed_bfloat16"}
-    return _weightless(lambda: qwen(vocabulary, blocks, *sizes, **more), rows, length)
+    return weightless(lambda: qwen(vocabulary, blocks, *sizes, **more), rows, length)
 
 
-def _weightless(make, rows, length):
+def weightless(make, rows, length):
     """With AdamW and the fused loss."""
     import keras
 

@@ -654,6 +654,37 @@ def test_jax_can_be_told_of_a_gpu_that_is_not_there():
         assert jax.config.jax_persistent_cache_min_compile_time_secs == float("inf")
 
 
+def test_products_go_through_the_backends_module(monkeypatch):
+    x = np.ones((1, 2, 2), "float32")
+    for name in ("einsum", "matmul"):
+        monkeypatch.setattr(_compat.backend_numpy, name, lambda *_, **__: "ours")
+    assert keras.ops.einsum("bij,bjk->bik", x, x) == keras.ops.matmul(x, x) == "ours"
+
+
+def test_a_layer_can_tell_whether_its_caller_trains():
+    seen = []
+
+    class Inner(keras.Layer):
+        def call(self, x):
+            seen.append(_compat.is_called_for_training())
+            return x
+
+    model = keras.Sequential([keras.Input((1,)), Inner()])
+    model(np.ones((1, 1)), training=True)
+    assert seen[-1] is True and _compat.is_called_for_training() is None
+
+
+@jax_only
+def test_only_a_tracer_that_is_differentiated_has_a_gradient():
+    import jax
+
+    from keras_dtensor.backends.xla import _compat as xla
+
+    seen = []
+    jax.jit(jax.grad(lambda x, y: seen.extend(map(xla.has_gradient, (x, y))) or x * y))(1.0, 2.0)
+    assert seen == [True, False]
+
+
 @jax_only
 def test_cudnns_backward_kernel_is_called_as_jax_calls_it(monkeypatch):
     import jax

@@ -31,7 +31,8 @@ def test_a_bad_part_does_not_cost_the_later_ones(capfd):
 # What the report uses of an image for JAX and PyTorch: the test has these and their needs.
 IMAGE = """absl-py filelock h5py huggingface-hub hypothesis jax jinja2 matplotlib ml-dtypes
     packaging pip pytest pytest-timeout regex requests rich safetensors scipy sentencepiece
-    tensorstore tokenizers torch jax-cuda12-pjrt jax-cuda12-plugin nvidia-cuda-nvcc-cu12"""
+    tensorstore tokenizers torch transformers peft
+    jax-cuda12-pjrt jax-cuda12-plugin nvidia-cuda-nvcc-cu12"""
 
 
 def bare_python(folder):

@@ -118,4 +118,5 @@ def test_packed_rows_and_left_padding_run_on_the_kernel_and_the_host_never_waits
     step = llama(2048, gpu, **{name: np.arange(2048, dtype="int32") // 1100})
     assert step.attention[0][1::2] == ("fused", why)
     assert len(re.findall(r'target="__cudnn\$fmha\w*Backward"', step.text)) == calls
-    assert not re.search(r" (conditional|while)\(|2048,2048\]", step.text)
+    assert not re.search(r" conditional\(|2048,2048\]", step.text)
+    assert step.text.count(" while(") == step.text.count('"known_trip_count"') == 1  # the loss's

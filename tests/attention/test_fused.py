@@ -59,7 +59,7 @@ def tiled(runs, monkeypatch):
     ("name", "shapes"),
     [
         ("keras", {(12, 3), (6, 3), (3, 6)}),
-        ("mistral", {(15, 3)}),
+        ("mistral", {(12, 3)}),
         ("keys", {(3, 11)}),
     ],
 )
@@ -72,7 +72,7 @@ def test_a_step_is_compiled_again_for_the_first_batch_with_harder_padding(runs, 
     ids = np.concatenate([AT_THE_END, PADDINGS[:4], AT_THE_END, AT_THE_END * 3 - 1, PADDINGS[2:]])
     seen = []
 
-    def note(*_):
+    def note(*_, **__):
         step = kd.plan(watcher.model).compiled if kd.is_dtensor(watcher.model.weights[0]) else None
         seen.extend([step.attention[0][1::2]] if step else [])
 

@@ -81,7 +81,7 @@ def test_a_bias_gets_its_gradient(way, name, bias):
 @UNDER_XLA
 @pytest.mark.parametrize("heads", [(4, 2), (1, 1)])
 def test_memory_stays_level_as_the_length_and_the_devices_double(heads, monkeypatch):
-    monkeypatch.setattr(kd.attention.blockwise, "LARGEST_ON_CPUS", 32)
+    monkeypatch.setattr(kd.attention.blocks, "LARGEST_ON_CPUS", 32)
 
     def working(parts):
         model = attending("llama", 128 * parts, heads=heads, width=64)
