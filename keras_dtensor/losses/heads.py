@@ -139,10 +139,11 @@ def fused_sum(head: Head, labels: Tensor, weights: Tensor, how: Chunking) -> Ten
     return total(labels, *given)
 
 
-def usual_chunks(tokens: int, units: int, classes: int) -> int:
+def usual_chunks(tokens: int, units: int, classes: int, in_a_loop: bool = False) -> int:
     """Return the default number of chunks for one device's `tokens`."""
-    wanted = max(tokens // (TOKENS_PER_UNIT * units), math.ceil(tokens * classes / MAX_LOGITS))
-    return min(max(wanted, 1), MAX_CHUNKS)
+    free, needed = tokens // (TOKENS_PER_UNIT * units), math.ceil(tokens * classes / MAX_LOGITS)
+    # Unrolled chunks each take their time to compile.
+    return max(min(max(free, needed, 1), MAX_CHUNKS), needed * in_a_loop)
 
 
 def _chunked(
@@ -157,7 +158,7 @@ def _chunked(
 ) -> tuple[Any, list[Tensor]]:
     """Return the sum, and the gradients of `hidden`, `weights`, `kernel` and any `bias`."""
     (_, tokens, units), wide = hidden.shape, weights.dtype
-    count = how.chunks or usual_chunks(tokens, units, classes)
+    count = how.chunks or usual_chunks(tokens, units, classes, how.in_a_loop)
     size, matrix = math.ceil(tokens / count), "vd" if tied else "dv"
     # No loss scale has reached these gradients, so float16 would underflow or overflow.
     safe = wide if keras.backend.standardize_dtype(kernel.dtype) == "float16" else kernel.dtype

@@ -13,19 +13,20 @@ and its ops are then moved into a loop over micro-batches wherever that is equal
    refused.
 4. `writing` emits each pass as a `while` loop over the backward slice of the pass's results.
 
-The result is equal by construction, for both backends and for custom steps.
+The result is equal by construction, for both backends and for custom steps. `tiles` applies the same
+rules along the sequence, and `independence` uses them for a proof about packed rows.
 """
 
 from __future__ import annotations
 
 import jax
-from jax.extend.mlir import ir, passmanager
+from jax.extend.mlir import ir
 
 from ...cuts import Cut
 from ...passes import tags
 from . import reading
 from .schedule import Schedule
-from .writing import write
+from .writing import replacing_main, write
 
 
 def marked(rows: jax.Array) -> jax.Array:
@@ -43,11 +44,6 @@ def apply(lowered: jax.whole_ops.Lowered, cut: Cut) -> list[str]:
     with module.context, ir.Location.unknown():
         entry, block = reading.read(module)
         schedule = Schedule(block, cut)
-        *old, end = entry.operations
-        with ir.InsertionPoint(end):
-            for position, result in enumerate(write(schedule, entry.arguments)):
-                end.operands[position] = result
-        for operation in reversed(old):
-            operation.erase()
-        passmanager.PassManager.parse("builtin.module(symbol-dce)").run(module.operation)
+        with replacing_main(module, entry) as results:
+            results += write(schedule, entry.arguments)
     return schedule.notes

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from ...cuts import CrossExampleDependency, Cut
@@ -60,11 +60,17 @@ class Schedule:
 
     `whole_ops[n]` run before `passes[n]`, and the last list runs after all the passes. A linear op
     on a sum may move into the pass, unless `waits` is true of that op. With `is_cut=False` there
-    are no passes, and every op runs on whole values.
+    are no passes, and every op runs on whole values. The passes split the batch's marked arrays,
+    and the block's arguments that are in `starts`.
     """
 
     def __init__(
-        self, block: Block, cut: Cut, waits: Callable[[Op], bool] | None = None, is_cut: bool = True
+        self,
+        block: Block,
+        cut: Cut,
+        waits: Callable[[Op], bool] | None = None,
+        is_cut: bool = True,
+        starts: Mapping[Value, Rows] | None = None,
     ) -> None:
         self._waits, self._is_cut = waits, is_cut
         self.block, self.cut, self.placed = (
@@ -84,6 +90,9 @@ class Schedule:
         self._joined: set[Value] = set()
         self._from_sums: set[Value] = set()
         self._rows = 0
+        for value, placement in (starts or {}).items():
+            self.placed.values[value], self._split_at[value] = placement, _Time()
+            self._from_batch.add(value)
         for op in block.ops:
             self._follow(op)
         self._defer_sums()

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from jax.extend.mlir import ir
+from jax.extend.mlir import ir, passmanager
 from jax.extend.mlir.dialects import stablehlo
 
 from .. import cudnn
@@ -16,6 +17,20 @@ from .placements import HINT, SUM, BlockPlacements, Placement, Rows, Split
 from .reading import BARRIER, BRANCHES, MANUAL, Block, Op, Value
 from .schedule import Pass, Schedule
 from .slicing import MicroBatch, Native, integer, recounted, zeros
+
+
+@contextlib.contextmanager
+def replacing_main(module: ir.Module, entry: Any) -> Iterator[list[Native]]:
+    """What is emitted inside replaces the main function's ops. Fill the list with its results."""
+    *old, end = entry.operations
+    results: list[Native] = []
+    with ir.InsertionPoint(end):
+        yield results
+    for position, result in enumerate(results):
+        end.operands[position] = result
+    for operation in reversed(old):
+        operation.erase()
+    passmanager.PassManager.parse("builtin.module(symbol-dce)").run(module.operation)
 
 
 def write(schedule: Schedule, arguments: Sequence[Native]) -> list[Native]:
