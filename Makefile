@@ -13,6 +13,8 @@ NEWEST := $(VENV)-newest
 CUDA := $(VENV)/cuda
 # PyTorch, transformers and PEFT, which tests load exports with in a process of their own.
 TRANSFORMERS := $(VENV)/transformers
+# TRL and what else it needs beside those: the peer of the post-training recipes.
+TRL := $(VENV)/trl
 # The wheels for `gpu-report`, and the Python and the processor of the machine that has the GPU.
 WHEELS ?= wheels
 GPU_PYTHON ?= 3.12
@@ -53,7 +55,7 @@ test: $(VENV)/.dev
 	$(call run,3,plain,core)
 
 # Two at once, since some tests start several processes and hold them to time limits.
-test-all: $(VENV)/.benchmarks $(CUDA)/.done $(TRANSFORMERS)/.done
+test-all: $(VENV)/.benchmarks $(CUDA)/.done $(TRL)/.done
 	$(call run,2,plain hosts examples sweep backbones kills cuda rehearsal)
 
 test-drawn: $(VENV)/.dev $(CUDA)/.done $(TRANSFORMERS)/.done
@@ -73,7 +75,7 @@ test-rehearsal: $(VENV)/.benchmarks $(CUDA)/.done $(TRANSFORMERS)/.done
 sweep: $(VENV)/.dev
 	$(call run,3,sweep)
 
-sweep-backbones: $(VENV)/.dev $(TRANSFORMERS)/.done
+sweep-backbones: $(VENV)/.dev $(TRL)/.done
 	$(call run,1,backbones)
 
 test-newest: $(NEWEST)/.test
@@ -117,7 +119,7 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-benchmarks: $(VENV)/.benchmarks $(CUDA)/.done
+benchmarks: $(VENV)/.benchmarks $(CUDA)/.done $(TRL)/.done
 	$(BIN)/python benchmarks/speed.py
 	$(environment.cuda) $(BIN)/python benchmarks/for_gpus.py
 	$(environment.cuda) $(BIN)/python benchmarks/scale.py
@@ -128,6 +130,7 @@ benchmarks: $(VENV)/.benchmarks $(CUDA)/.done
 	$(environment.cuda) $(BIN)/python benchmarks/auto_sizes.py
 	$(environment.cuda) $(BIN)/python benchmarks/lora.py
 	$(environment.cuda) $(BIN)/python benchmarks/attention.py
+	$(environment.cuda) $(BIN)/python benchmarks/post_training.py
 	$(BIN)/python benchmarks/embeddings.py
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/checkpoints.py
@@ -152,6 +155,12 @@ $(CUDA)/.done: constraints.txt | $(BIN)/pip
 $(TRANSFORMERS)/.done: constraints.txt | $(BIN)/pip
 	rm -rf $(TRANSFORMERS)
 	$(INSTALL) --target $(TRANSFORMERS) torch transformers peft
+	touch $@
+
+$(TRL)/.done: $(TRANSFORMERS)/.done
+	rm -rf $(TRL)
+	$(INSTALL) --target $(TRL) datasets
+	$(INSTALL) --no-deps --target $(TRL) trl
 	touch $@
 
 $(NEWEST)/.test: pyproject.toml constraints-newest.txt

@@ -13,6 +13,7 @@ if not _is_command():  # the launcher starts at once, and needs no Keras backend
     from .checkpoint.hugging_face.exporting import export_to_transformers
     from .cluster import ClusterError
     from .data.rows import input_shard, per_process
+    from .documents.chat import chat_documents
     from .documents.packing import pack_documents
     from .lora.peft import enable_lora
     from .lora.switch import lora_disabled
@@ -62,6 +63,7 @@ __all__ = [
     "barrier",
     "call_with_layout",
     "callbacks",
+    "chat_documents",
     "check_layout",
     "client_id",
     "copy_to_mesh",

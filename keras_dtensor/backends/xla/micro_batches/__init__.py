@@ -13,8 +13,8 @@ and its ops are then moved into a loop over micro-batches wherever that is equal
    refused.
 4. `writing` emits each pass as a `while` loop over the backward slice of the pass's results.
 
-The result is equal by construction, for both backends and for custom steps. `tiles` applies the same
-rules along the sequence, and `independence` uses them for a proof about packed rows.
+The result is equal by construction, for both backends and for custom steps. `tiles` applies the
+same rules along the sequence, and `independence` uses them for a proof about packed rows.
 """
 
 from __future__ import annotations

@@ -57,7 +57,9 @@ def flood(
             if op is value.maker:
                 split = propagator.backward(value, placement, [None] * len(op.inputs))
             else:
-                split = propagator.forward(op, [placement if x is value else None for x in op.inputs])
+                split = propagator.forward(
+                    op, [placement if x is value else None for x in op.inputs]
+                )
             if split is None:
                 return None
             add(op, split)

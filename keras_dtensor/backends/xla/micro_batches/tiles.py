@@ -120,7 +120,10 @@ def _scheduled(
     region: regions.Region, ops: Sequence[Op], block: Block, users: dict[Value, list[Op]], cut: Cut
 ) -> _Tiled | None:
     """Arrange a region's `ops` in loops, or return None if a wide value would be whole anyway."""
-    if any(op.has_effect or op.native is None or (op.has_product and op not in region.ops) for op in ops):
+    if any(
+        op.has_effect or op.native is None or (op.has_product and op not in region.ops)
+        for op in ops
+    ):
         return None
     own, returned = set(ops), set(block.results)
     outputs = [x for op in ops for x in op.outputs if x in returned or not own.issuperset(users[x])]
@@ -140,7 +143,9 @@ def _scheduled(
 def _written(
     block: Block, ops: Sequence[Op], tiled: dict[Op, _Tiled], arguments: Sequence[Native]
 ) -> list[Native]:
-    made: dict[Any, Native] = {(x, None): y for x, y in zip(block.arguments, arguments, strict=True)}
+    made: dict[Any, Native] = {
+        (x, None): y for x, y in zip(block.arguments, arguments, strict=True)
+    }
     writer = Writer(next(iter(tiled.values())).schedule, MicroBatch(1, 1, None), made)
     for found, run in itertools.groupby(ops, lambda op: op if op in tiled else None):
         if found is None:
