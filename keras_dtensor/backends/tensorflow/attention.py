@@ -76,10 +76,22 @@ class GraphValue:
             return Origin("spread", [source], range(len(self.shape))[-len(source.shape) :])
         if kind not in ("Range", "Cumsum", "MatrixBandPart", "Transpose", "Slice", "StridedSlice"):
             return None
-        given = [tf.get_static_value(x.tensor) for x in inputs[kind != "Range" :]]
+        given = [_static(x.tensor) for x in inputs[kind != "Range" :]]
         if any(x is None for x in given):
             return None
         return _with_settings(tensor.op, inputs[:1], given)
+
+
+def _static(tensor: tf.Tensor) -> Any:
+    """Return a tensor's value if it is known. TensorFlow folds no minimum, as of Gemma's window."""
+    known = tf.get_static_value(tensor)
+    if known is not None or tensor.op.type not in ("Cast", "Maximum", "Minimum"):
+        return known
+    given = list(map(_static, tensor.op.inputs))
+    if any(x is None for x in given):
+        return None
+    result = given[0] if len(given) == 1 else getattr(np, _ELEMENTWISE[tensor.op.type])(*given)
+    return np.asarray(result).astype(tensor.dtype.as_numpy_dtype)
 
 
 def _of_scores(op: tf.Operation, inputs: list[GraphValue]) -> Origin | None:
