@@ -141,7 +141,7 @@ def ours():
         model = recipe.load(f"hf://{SMOL}", "float32", RANK)
     chat.compiled(model, keras.optimizers.AdamW(1e-4, global_clipnorm=1.0))
     clock = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: ends.append(time.perf_counter()))
-    model.fit(x, y, 1, 2, 0, [clock], sample_weight=weights)
+    model.fit(x, y, 1, sample_weight=weights, epochs=2, verbose=0, callbacks=[clock])
     tokens = sum(len(ids) for ids, _ in documents)
     return {"speed": tokens / np.diff(ends).min(), "tokens": tokens}
 
