@@ -32,6 +32,7 @@ class Shortcut(enum.Enum):
     MICRO_BATCHES = "micro-batches"
     RECOMPUTATION = "recomputation"
     NARROW_SUMS = "reduce_dtype"
+    SHARED_BLOCKS = "programs shared by blocks"
 
 
 class Shortcuts(context.Interceptor):

@@ -18,6 +18,7 @@ from ..sharding.layout import Axes, Shape
 from ..sharding.options import Options
 from ..sharding.schedules import StageTask
 from .aliases import ArrayLike, Tensor, Tree
+from .blocks import Calls
 from .cuts import Cut, TokenDependency
 from .effects import Effects
 from .passes.graph import Graph
@@ -68,6 +69,8 @@ class Batch:
     takes_kernels: bool = True
     # Whether products of values that were rounded to float8 may be computed in float8.
     takes_float8: bool = True
+    # The layers' calls, which the trace fills in. With them, alike blocks may share programs.
+    calls: Calls | None = None
 
     @property
     def parts(self) -> int:
@@ -176,6 +179,8 @@ class Listing(NamedTuple):
     sent: Sequence[Sent]
     flops: int | None = None
     turns: Sequence[StageTask] = ()
+    # For each program that several blocks run: the number of each block's first layer.
+    shared: Sequence[Sequence[int]] = ()
 
 
 class Program(Protocol):
@@ -184,6 +189,8 @@ class Program(Protocol):
     cells: Sequence[Cell]
     # The work that the engine could not split.
     replicated: set[str]
+    # Whether alike blocks share programs.
+    shares_blocks: bool = False
 
     def fingerprint(self) -> str:
         """Return a digest that is equal in the processes that compute the same."""

@@ -17,7 +17,8 @@ class Staging:
 
     `anchored` are the weights and optimizer slots, which stay on their own meshes. `home` is the
     distribution's mesh, which holds the other state. `is_pipelined` is False for placements
-    without micro-batches, whose stages run one after another on the whole batch.
+    without micro-batches, whose stages run one after another on the whole batch. Without
+    `has_tags`, the step has only the one mesh, and is cut by blocks alone.
     """
 
     def __init__(
@@ -27,9 +28,10 @@ class Staging:
         anchored: Sequence[Cell],
         virtual_stages: int,
         is_pipelined: bool,
+        has_tags: bool = True,
     ) -> None:
         self.home, self.anchored, self._batch_axes = home, frozenset(anchored), batch_axes
-        self.is_pipelined = is_pipelined
+        self.is_pipelined, self.has_tags = is_pipelined, has_tags
         self._meshes: list[Mesh] = list(dict.fromkeys(cell.layout.mesh for cell in anchored))
         if isinstance(home, Pipelined):
             self._meshes = list(home.stages)

@@ -14,6 +14,7 @@ import keras
 from .. import _compat, backends, context
 from ..attention import Attentions
 from ..backends.aliases import Tensor, Tree
+from ..backends.blocks import Calls
 from ..backends.cuts import CrossExampleDependency
 from ..backends.effects import Bypassed
 from ..backends.protocols import Batch, Input, Program, Spec
@@ -29,6 +30,7 @@ from ..lora.factored import Factoring
 from ..losses import SparseCategoricalCrossentropy
 from ..losses.fusing import Heads
 from ..parallel import constraints, fsdp, pipeline, sequence
+from ..parallel.blocks import CallTags
 from ..parallel.context import Contexts, Split
 from ..parallel.placing import Placements
 from ..sharding import LayoutError, Mesh, Plan
@@ -163,10 +165,12 @@ def compile_step(plan: Plan, structure: Structure, given: Given, *, dry: bool = 
     (task, skeleton, arrays), model = given, structure.layers["."]
     plan = pipeline.as_one_stage(whole := _without(plan, task.without))
     takes_kernels, training = Shortcut.KERNELS not in task.without, task.name == "train"
+    shares = Shortcut.SHARED_BLOCKS not in task.without
     batch = dataclasses.replace(
         _batch(plan, arrays),
         takes_kernels=takes_kernels,
         takes_float8=Shortcut.FLOAT8 not in task.without,
+        calls=Calls() if shares and plan.engine == "xla" else None,
     )
     cells = [entry.variable.cell for entry in structure.entries]
     captures = Captures(None if dry else whole.mesh)
@@ -185,6 +189,9 @@ def compile_step(plan: Plan, structure: Structure, given: Given, *, dry: bool = 
     sample, documents = Sample(arrays), Documents(plan.engine)
     chain = [captures, placements, *parts.interceptors, *planned, heads, attentions, mixtures]
     chain += [sample, documents, lora, expanding, *([pipeline.Tags(whole)] if whole.stages else [])]
+    if batch.calls:
+        marks = plan.remat if _may_recompute(plan, task) else ()
+        chain.append(CallTags(batch.calls, structure, marks))
     chain += [*task.interceptors, OptimizerBuilds()]
     outputs: list[trees.Skeleton] = []
 
@@ -201,7 +208,7 @@ def compile_step(plan: Plan, structure: Structure, given: Given, *, dry: bool = 
     def paths() -> list[str]:
         return list(map(_compat.layer_path, structure.layers.values()))
 
-    def taken() -> list[Shortcut]:
+    def taken(program: Program) -> list[Shortcut]:
         has_lstm = any(isinstance(x, keras.layers.LSTM) for x in structure.layers.values())
         kernels = {call.kernel for call in attentions.calls}
         gathers = any(p.compute and p.compute != p.layout for p in plan.placements)
@@ -216,6 +223,7 @@ def compile_step(plan: Plan, structure: Structure, given: Given, *, dry: bool = 
             Shortcut.MICRO_BATCHES: parts.cut,
             Shortcut.RECOMPUTATION: _may_recompute(plan, task) and (plan.remat or gathers),
             Shortcut.NARROW_SUMS: plan.options.reduce_dtype,
+            Shortcut.SHARED_BLOCKS: program.shares_blocks,
         }
         return [shortcut for shortcut, is_taken in found.items() if is_taken]
 
@@ -235,7 +243,7 @@ def compile_step(plan: Plan, structure: Structure, given: Given, *, dry: bool = 
                 program.replicated.add("the activations (DTensor's stages recompute none)")
             batch = dataclasses.replace(batch, sample=())
             about = captures, backends.current().device_name(), paths()
-            about_layers = attentions.calls, mixtures.calls, attentions.splits, taken()
+            about_layers = attentions.calls, mixtures.calls, attentions.splits, taken(program)
             about_step = task.name, program, batch, outputs[-1]
             return Compiled(*(about_step + about + about_layers), bounds=sample.bounds)
         except Bypassed:

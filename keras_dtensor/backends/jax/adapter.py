@@ -20,10 +20,8 @@ from ..passes.graph import Graph
 from ..protocols import Batch, Program, Spec, StepFunction
 from ..storage import transfer
 from ..storage.cell import Cell
-from ..xla import _compat, arrays, cache, debugging, targets
-from ..xla.executor import XlaProgram
+from ..xla import _compat, arrays, cache, debugging, pipelines, targets
 from ..xla.micro_batches import independence
-from ..xla.pipelines import Pipeline
 from ..xla.stores import XlaStore
 from . import attention, to_graph, tracer
 
@@ -115,7 +113,7 @@ class Adapter:
     ) -> Program:
         with _refusing_debuggers():
             step = tracer.trace(function, batch, cells)
-            return (Pipeline if batch.stages else XlaProgram)(step, batch)
+            return pipelines.compile_step(step, batch)
 
     def trace_graph(
         self, function: StepFunction, batch: Batch, cells: Sequence[Cell], engine: str

@@ -1,4 +1,4 @@
-"""Tags: name scopes that say which devices, layer or micro-batch an op belongs to.
+"""Tags: name scopes that say which devices, layer, call or micro-batch an op belongs to.
 
 Both frameworks give an op's name scope to its gradient too, and XLA keeps it in the HLO.
 """
@@ -20,9 +20,10 @@ ROWS_APART = "kd_rows_apart"
 ONLY_SKIPS = "kd_only_skips"
 
 _TAG = re.compile(r"kd_site(\d+)")
-_LAYER = re.compile(r"kd_layer(\d+)/?")
+_LAYER = re.compile(r"kd_layer(\d+)")
+_CALL = re.compile(r"kd_call(\d+)")
 _PART = re.compile(r"kd_part(\d+)")
-_ANY = re.compile(f"kd_(?:layer|site|part)\\d+|{ROWS_APART}|{ONLY_SKIPS}")
+_ANY = re.compile(f"kd_(?:layer|call|site|part)\\d+|{ROWS_APART}|{ONLY_SKIPS}")
 _known: list[Devices] = []
 
 
@@ -49,6 +50,16 @@ def read_layer(scope: str) -> int | None:
     return int(numbers[-1]) if numbers else None
 
 
+def call(number: int) -> str:
+    """Return the tag of one call of a layer, by which a step is cut into blocks."""
+    return f"kd_call{number}"
+
+
+def read_call(scope: str) -> int | None:
+    numbers = _CALL.findall(scope)
+    return int(numbers[-1]) if numbers else None
+
+
 def part(number: int) -> str:
     """Return the tag for the ops that slice an inexact micro-batch out of the batch."""
     return f"kd_part{number}"
@@ -66,4 +77,4 @@ def only(scope: str) -> str:
 
 
 def without_layers(scope: str) -> str:
-    return _LAYER.sub("", scope)
+    return re.sub(r"kd_(?:layer|call)\d+/?", "", scope)

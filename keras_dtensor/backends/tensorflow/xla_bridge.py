@@ -16,11 +16,10 @@ from ..aliases import Tensor
 from ..cuts import TokenDependency
 from ..passes import tags
 from ..protocols import Batch, Program, PureStep, Spec
+from ..xla import pipelines
 from ..xla._compat import call_hlo
 from ..xla.constraints import CONSTRAINT_TARGET
-from ..xla.executor import XlaProgram
 from ..xla.micro_batches import independence
-from ..xla.pipelines import Pipeline
 from . import _compat, arrays
 from .functionalize import Functionalizer
 from .programs import GraphStep, flat_function
@@ -51,7 +50,7 @@ def compile_step(step: PureStep, batch: Batch) -> Program:
     """Lower a TensorFlow step to HLO, and compile that as a JAX step is compiled."""
     # TensorFlow's programs hold 64-bit values, which JAX would otherwise narrow.
     x64 = functools.partial(jax.enable_x64, True)
-    return (Pipeline if batch.stages else XlaProgram)(_bridged(step, batch.specs), batch, x64)
+    return pipelines.compile_step(_bridged(step, batch.specs), batch, x64)
 
 
 def token_dependency(step: GraphStep, batch: Batch, length: int) -> TokenDependency | None:

@@ -20,8 +20,9 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
 import numpy as np
@@ -42,22 +43,43 @@ from ..micro_batches import reading
 from ..stores import XlaStore
 from . import costs
 from .actions import Run, Values
+from .blocks import LittleToShare
 from .building import EVERYWHERE, FED, STORED, Argument, Builder, Target, for_host
 from .programs import LoweredStep, is_here
 from .send_recv import Dispatcher
 
 
+def compile_step(
+    step: PureStep, batch: Batch, precision: executor.Precision = contextlib.nullcontext
+) -> Program:
+    """Compile a step by blocks if many are alike, and otherwise by stages or as one program."""
+    if batch.calls and batch.anchored is None and (blocks := batch.calls.blocks()):
+        stages = batch.stages or staging.Staging(
+            batch.mesh, batch.axes, step.cells, 1, is_pipelined=True, has_tags=False
+        )
+        with contextlib.suppress(LittleToShare):
+            return Pipeline(step, dataclasses.replace(batch, stages=stages), precision, blocks)
+    if batch.stages:
+        return Pipeline(step, batch, precision, {})
+    return executor.XlaProgram(step, batch, precision)
+
+
 class Pipeline(Program):
-    """A step on several meshes, compiled as a list of actions.
+    """A step on several meshes, or with repeated blocks, compiled as a list of actions.
 
     Every process goes through the whole list, so that all send and receive in one order. A process
     compiles and runs only the programs of meshes in which it has a device.
     """
 
     def __init__(
-        self, step: PureStep, batch: Batch, precision: executor.Precision = contextlib.nullcontext
+        self,
+        step: PureStep,
+        batch: Batch,
+        precision: executor.Precision,
+        blocks: Mapping[int, int],
     ) -> None:
         assert batch.stages is not None
+        self.shares_blocks = bool(blocks)
         if batch.anchored is not None:
             staging.require_no_tables(step.patched)
         self.cells, self._step, self._batch, self._precision = step.cells, step, batch, precision
@@ -68,10 +90,12 @@ class Pipeline(Program):
         with precision(), debugging.unchecked():
             lowered = executor.lowered_on_one_mesh(step, batch)
             self._fingerprint = executor.digest(lowered) if cluster.job else ""
-            uncut = LoweredStep(lowered, batch, self._dispatcher)
+            uncut = LoweredStep(lowered, batch, self._dispatcher, blocks)
             with uncut.module.context, ir.Location.unknown():
                 block = reading.read(uncut.module)[1]
                 if len(block.arguments) > len(self._state) + len(batch.specs):  # it takes a token
+                    if blocks:
+                        raise LittleToShare
                     raise ValueError("ordered effects are not supported in a pipeline")
                 specs = [uncut.spec(x.type) for x in block.arguments]
                 arguments = [
@@ -81,7 +105,7 @@ class Pipeline(Program):
                 targets = [self._target(cell, n) for n, cell in enumerate(self._changed)]
                 outputs = block.results[len(targets) :]
                 targets += [for_host(self._stages.home, len(x.shape)) for x in outputs]
-                built = Builder(uncut, block, arguments, targets, batch.cut)
+                built = Builder(uncut, block, arguments, targets, batch.cut, is_outermost=True)
         self.replicated = set(built.notes)
         if not self._stages.is_pipelined:
             copied = (self._state[number] for number in built.copied_weights())
@@ -133,7 +157,9 @@ class Pipeline(Program):
         return self._memory[1]
 
     def listing(self) -> Listing:
-        runs = [x for x in self.action_list.actions if isinstance(x, Run)]
+        runs = [x for x in self.action_list.actions if isinstance(x, Run) and not x.part]
+        if not self._stages.has_tags:
+            return costs.listing(self.action_list)
         main = collections.Counter(x.section for x in runs).most_common(1)
         turns: list[StageTask] = [x.task for x in runs if x.section == main[0][0]]
         return costs.listing(self.action_list)._replace(turns=turns)
@@ -169,10 +195,11 @@ class Pipeline(Program):
             ):
                 array = store and (store.surrender() if number < count else store.array)
                 values[key, cell.layout.mesh] = array
+            replay = None if cluster.job else functools.partial(self._on_host, batch)
             if self._stages.is_pipelined or not debugging.forbidden():
-                debugging.check(results := self.action_list.run(values))
+                results = self.action_list.run(values)
+                debugging.check(results, None if self._stages.has_tags else replay)
             else:
-                replay = None if cluster.job else functools.partial(self._on_host, batch)
                 results = self.action_list.run(values, lambda made: debugging.check(made, replay))
         for store, array in zip(stores[:count], results, strict=False):
             if store:

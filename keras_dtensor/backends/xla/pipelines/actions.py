@@ -5,7 +5,7 @@ Programs and sends are dispatched asynchronously. The host waits only for a loop
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -51,6 +51,10 @@ class Run(Action):
     first: int
     section: int
     task: StageTask
+    # The number of this run among its task's.
+    part: int = 0
+    # If blocks share the program: by the layers that it names, those that this run is for.
+    layers: Mapping[int, int] = field(default_factory=dict)
 
     def start(self, values: Values) -> Sequence[jax.Array | None]:
         if self.program is None:

@@ -1,6 +1,6 @@
 """Builds the list of actions for a block: its programs, and the sends and receives between them.
 
-A task is one group of ops on one micro-batch. The tasks are sorted by the 1F1B schedule as far as
+A task is one stage's turn on one micro-batch. The tasks are sorted by the 1F1B schedule as far as
 their dependencies allow, and then by their simulated start times. Every process builds the same
 list, so no processes can wait for each other in a circle.
 """
@@ -13,7 +13,7 @@ import functools
 import graphlib
 import heapq
 import itertools
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -27,10 +27,12 @@ from ..arrays import sharding
 from ..micro_batches.reading import Block, Op
 from ..micro_batches.schedule import Schedule
 from ..micro_batches.slicing import MicroBatch
+from . import blocks
 from .actions import Action, ActionList, Key, Loop, Run, Send, Slot
-from .grouping import Group, Grouping, Item
+from .grouping import Grouping
 from .layouts import Layouts, arriving, even
 from .locating import Locations, Origin, bytes_of
+from .nodes import Group, Item
 from .programs import LoweredStep, StageModule, StageProgram, is_here, type_of
 from .send_recv import SendRecv
 
@@ -63,20 +65,29 @@ class Target(NamedTuple):
 
 @dataclass(eq=False)
 class _Task:
-    """One group's work on one micro-batch, which is `taken` chunks of the batch from `first` on."""
+    """One turn's work on one micro-batch, which is `taken` chunks of the batch from `first` on."""
 
-    group: Group
+    groups: list[Group]
     micro_batch: int
     first: int
     taken: int
     dependencies: list[_Task] = field(default_factory=list)
+
+    @property
+    def group(self) -> Group:
+        """The first group, whose section, level and mesh the others have too."""
+        return self.groups[0]
+
+    @property
+    def inputs(self) -> list[Item]:
+        return list(dict.fromkeys(item for group in self.groups for item in group.inputs))
 
 
 class Builder:
     """Compiles a block's programs, and lists the `actions` that compute its `results`.
 
     `arguments` and `targets` describe the block's arguments and results. `notes` has lines for
-    `plan.replicated`.
+    `plan.replicated`. The block that `is_outermost` decides whether to cut the step by blocks.
     """
 
     def __init__(
@@ -86,11 +97,13 @@ class Builder:
         arguments: Sequence[Argument],
         targets: Sequence[Target],
         cut: Cut | None = None,
+        is_outermost: bool = False,
     ) -> None:
         stages = step.batch.stages
         assert stages is not None
         self._step, self._stages = step, stages
         self._given = dict(zip(map(Item, block.arguments), arguments, strict=True))
+        self._arguments = list(self._given)
         kinds = {item.value: argument for item, argument in self._given.items()}
         origins = {
             x: Origin(bytes_of(x), kind == STORED, 0, layout.mesh)
@@ -98,7 +111,7 @@ class Builder:
             if kind in (STORED, LOCATED)
         }
         varying = [x for x, argument in kinds.items() if argument.kind in (LOCATED, FED)]
-        found = self._found = Locations(block, origins, varying, stages)
+        found = self._found = Locations(block, origins, varying, stages, step.blocks)
         self.notes: list[str] = []
         if cut and found.loops:
             cut = None
@@ -112,11 +125,17 @@ class Builder:
         placements = self._schedule.placed.values
         self._totals = {x: placements[x.value] for group in self._groups for x in group.totals}
         self._targets = dict(zip(grouping.results, targets, strict=True))
+        self._modules: dict[tuple[Group, int], StageModule] = {}
+        if step.blocks:
+            for group in (group for group in self._groups if isinstance(group.mesh, Mesh)):
+                self._put_results_first(group)
+            if is_outermost:
+                self._require_sharing()
         self._layouts = self._lay_out()
         self._numbers: dict[Item, int] = collections.defaultdict(itertools.count().__next__)
         # The shape and the sharding of each output of the programs that this process compiled.
         self._made: dict[tuple[Item, int], jax.ShapeDtypeStruct] = {}
-        self._programs: dict[tuple[Group, int], StageProgram | None] = {}
+        self._programs: dict[tuple[Group, int], tuple[StageProgram | None, dict[int, int]]] = {}
         self._send_recvs: dict[Hashable, Callable[[], SendRecv]] = {}
 
         self.arguments = [self._key(item) for item in self._given]
@@ -128,6 +147,33 @@ class Builder:
         self.results = self._deliver()
         lasting = {key for key, x in zip(self.arguments, arguments, strict=True) if x.lasts}
         self._free(lasting)
+
+    # Modules
+
+    def _require_sharing(self) -> None:
+        """Raise `LittleToShare`, before anything is compiled, unless enough groups are alike."""
+        groups = [group for group in self._groups if isinstance(group.mesh, Mesh)]
+        blocks.require_work(groups, self._step.can_pass, self._schedule.cut)
+        whole, taken = self._schedule.cut.chunks, self._micro_batches()[0][1]
+        blocks.require_alike(
+            {x: self._module(x, taken if x.is_in_pass else whole).digest for x in groups}
+        )
+
+    def _module(self, group: Group, taken: int) -> StageModule:
+        """Return a group's module, which is an earlier group's if the two have the same ops."""
+        if (group, taken) not in self._modules:
+            new = StageModule(self._step, self._schedule, group, taken, self._totals)
+            shared = self._step.modules.setdefault(new.digest, new) if self._step.blocks else new
+            self._modules[group, taken] = shared
+        return self._modules[group, taken]
+
+    def _put_results_first(self, group: Group) -> None:
+        """Pair new values with their old ones, since JAX matches donated buffers by order."""
+        given, targets = self._arguments, self._targets
+        pairs = {x: given[n] for x in group.outputs if (n := _replaced(targets, x)) is not None}
+        places = {old: place for place, old in enumerate(pairs.values())}
+        group.outputs.sort(key=lambda item: item not in pairs)
+        group.inputs.sort(key=lambda item: places.get(item, len(places)))
 
     # Layouts
 
@@ -181,19 +227,22 @@ class Builder:
     def _order(self) -> list[list[_Task]]:
         """Return the tasks in lists by start time, as if all virtual stages cost the same."""
         whole, schedule = [(0, self._schedule.cut.chunks)], self._stages.schedule
+        turns = [list(own) for _, own in itertools.groupby(self._groups, lambda x: x.turn)]
+        firsts = {group: own[0] for own in turns for group in own}
         tasks = {
             group: [
-                _Task(group, number + group.micro_batch, *chunks)
+                _Task([group, *rest], number + group.micro_batch, *chunks)
                 for number, chunks in enumerate(
                     self._micro_batches() if group.is_in_pass else whole
                 )
             ]
-            for group in self._groups
+            for group, *rest in turns
         }
         levels: collections.Counter[int] = collections.Counter()
         for group, own in tasks.items():
             levels[group.section] = max(levels[group.section], group.level + 1)
-            makers = dict.fromkeys(self._makers[x] for x in group.inputs if x in self._makers)
+            made = (firsts[self._makers[x]] for x in own[0].inputs if x in self._makers)
+            makers = [maker for maker in dict.fromkeys(made) if maker is not group]
             for number, task in enumerate(own):
                 task.dependencies = own[:number][-1:] + [
                     tasks[maker][number if maker.section == group.section else -1]
@@ -224,16 +273,17 @@ class Builder:
 
     def _write(self, moments: Sequence[Sequence[_Task]]) -> None:
         """Append the actions. A value is sent just before it is read, between two programs."""
-        readers = {x: task for tasks in moments for task in tasks for x in task.group.inputs}
+        runs = ((task, group) for tasks in moments for task in tasks for group in task.groups)
+        readers = {x: run for run in runs for x in run[1].inputs}
         for tasks in moments:
             for task in tasks:
                 if isinstance(task.group.mesh, Mesh):
-                    self._bring(task.group.inputs, task.group.mesh, task)
-            for task in tasks:
-                last_read = [x for x in task.group.inputs if readers[x] is task]
-                is_loop = isinstance(task.group.mesh, Op)
+                    self._bring(task.inputs, task.group.mesh, task)
+            for task, group in ((task, group) for task in tasks for group in task.groups):
+                last_read = [x for x in group.inputs if readers[x] == (task, group)]
+                is_loop = isinstance(group.mesh, Op)
                 self.actions.append(
-                    self._loop(task.group) if is_loop else self._run(task, last_read)
+                    self._loop(group) if is_loop else self._run(task, group, last_read)
                 )
 
     def _bring(self, items: Sequence[Item], mesh: Mesh, task: _Task | None) -> None:
@@ -260,13 +310,17 @@ class Builder:
             reads, writes = ([(key, on) for key in keys] for on in (source, mesh))
             self.actions.append(Send(reads, writes, sent, send_recv))
 
-    def _run(self, task: _Task, last_read: Collection[Item]) -> Run:
-        """Return a task's action, and compile its program if no earlier micro-batch has."""
-        group, mesh = task.group, task.group.mesh
+    def _run(self, task: _Task, group: Group, last_read: Collection[Item]) -> Run:
+        """Return a group's action, and compile its program if no earlier one has."""
+        mesh = group.mesh
         assert isinstance(mesh, Mesh)
         if (group, task.taken) not in self._programs:
-            program = self._compile(task, mesh, last_read) if is_here(mesh) else None
-            self._programs[group, task.taken] = program
+            program, layers = None, {}
+            if is_here(mesh):
+                program = self._compile(task, group, last_read)
+                if group.block >= 0:
+                    layers = blocks.layers(self._module(group, task.taken).group, group)
+            self._programs[group, task.taken] = program, layers
         so_far = group.totals if task.first else []
         reads, writes = (
             [(self._key(item, task), mesh) for item in items]
@@ -275,12 +329,15 @@ class Builder:
         stage_task = schedules.StageTask(
             self._stages.number_of(mesh), group.level, task.micro_batch
         )
-        program = self._programs[group, task.taken]
-        return Run(reads, writes, program, mesh, task.first, group.section, stage_task)
+        program, layers = self._programs[group, task.taken]
+        when = task.first, group.section, stage_task, group.part
+        return Run(reads, writes, program, mesh, *when, layers)
 
-    def _compile(self, task: _Task, mesh: Mesh, last_read: Collection[Item]) -> StageProgram:
-        """Compile a task's program. An argument in `last_read` is donated to its new value."""
-        group, whole = task.group, self._schedule.cut.chunks
+    def _compile(self, task: _Task, group: Group, last_read: Collection[Item]) -> StageProgram:
+        """Compile a group's program. An argument in `last_read` is donated to its new value."""
+        mesh, whole = group.mesh, self._schedule.cut.chunks
+        assert isinstance(mesh, Mesh)
+        module = self._module(group, task.taken)
 
         def placed(item: Item) -> Any:
             layout = self._layout_on(item, mesh) if item in self._layouts else None
@@ -290,20 +347,21 @@ class Builder:
             placed(x) or self._made[x, whole if x.section is None else task.taken].sharding
             for x in group.inputs + group.totals
         ]
-        replaced = {self._targets[x].replaces for x in group.outputs if x in self._targets}
-        spare = {x for n, x in enumerate(self._given) if n in replaced}.intersection(last_read)
+        replaced = {_replaced(self._targets, x) for x in group.outputs}
+        spare = {self._arguments[n] for n in replaced if n is not None}.intersection(last_read)
         donated = [
             position
             for position, item in enumerate(group.inputs)
             if item in spare and self._layouts[item].mesh == mesh
         ]
-        module = StageModule(self._step, self._schedule, group, task.taken, self._totals)
         outputs = list(map(placed, group.outputs + group.totals))
         place = self._stages.number_of(mesh), group.section, group.level, group.micro_batch
-        name = "stage_" + "_".join(map(str, (*place, task.taken)))
-        program = StageProgram(
-            self._step, module, mesh, inputs, outputs, donated, len(group.totals), name
-        )
+        name = "stage_" + "_".join(map(str, (*place, task.taken, group.part)))
+        key = module, mesh, *map(tuple, (inputs, outputs, donated))
+        if (program := self._step.programs.get(key)) is None:
+            program = self._step.programs[key] = StageProgram(
+                self._step, module, mesh, inputs, outputs, donated, len(group.totals), name
+            )
         self._made |= zip(((x, task.taken) for x in group.outputs), program.outputs, strict=False)
         return program
 
@@ -366,6 +424,10 @@ class Builder:
 def for_host(home: Mesh, rank: int) -> Target:
     """Return the target of an output that the host reads. In a job, every process reads it."""
     return Target(Layout.replicated(home, rank) if cluster.job else None)
+
+
+def _replaced(targets: Mapping[Item, Target], item: Item) -> int | None:
+    return targets[item].replaces if item in targets else None
 
 
 def _lazy(*arguments: Any) -> Callable[[], SendRecv]:

@@ -16,6 +16,7 @@ from ....sharding.sites import Site
 from ...protocols import Listing, Sent, Spec
 from .. import arithmetic
 from .actions import Action, ActionList, Loop, Run, Send, Slot
+from .programs import StageProgram
 
 
 def share(spec: Spec, layout: Layout) -> int:
@@ -74,20 +75,27 @@ def listing(action_list: ActionList) -> Listing:
     A loop that the host drives counts once.
     """
     actions = list(action_list.all_actions())
-    runs = collections.Counter(
-        (x.program, x.mesh) for x in actions if isinstance(x, Run) and x.program
-    )
+    runs: dict[StageProgram, list[Run]] = collections.defaultdict(list)
+    for action in actions:
+        if isinstance(action, Run) and action.program:
+            runs[action.program].append(action)
     sent: dict[Mesh, list[Sent]] = collections.defaultdict(list)
     flops: collections.Counter[Mesh] = collections.Counter()
     of_text = functools.cache(arithmetic.flops)
-    for (program, mesh), count in runs.items():
-        flops[mesh] += count * of_text(program.text)
+    shared = []
+    for program, own in runs.items():
+        mesh, once = own[0].mesh, program.sent()
+        flops[mesh] += len(own) * of_text(program.text)
         sent[mesh] += (
-            x._replace(times=x.times * count, bytes=x.bytes * count) for x in program.sent()
+            x if x.layer is None else x._replace(layer=run.layers.get(x.layer, x.layer))
+            for run in own
+            for x in once
         )
+        firsts = sorted({min(run.layers.values()) for run in own if run.layers})
+        shared += [firsts] * (len(firsts) > 1)
     for mesh, one in itertools.chain(*map(sent_by, actions)):
         if mesh in sent:
             sent[mesh].append(one)
-    text = "\n".join(program.text for program, _ in runs if not program.is_copy)
+    text = "\n".join(program.text for program in runs if not program.is_copy)
     most = max(sent.values(), key=lambda own: sum(x.bytes for x in own), default=[])
-    return Listing(text, most, max(flops.values(), default=0))
+    return Listing(text, most, max(flops.values(), default=0), shared=shared)

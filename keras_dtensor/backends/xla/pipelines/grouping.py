@@ -3,74 +3,23 @@
 A step is a row of sections. Odd sections are passes over the micro-batches, and even sections run
 once, as the optimizer's update does. In a section, an op's level counts the changes of mesh before
 it: in training, the levels are the forward passes of the virtual stages and then their backward
-passes. The ops with the same section, level and mesh are a group.
+passes. The ops with the same section, level and mesh are a group. Where blocks repeat, `blocks`
+cuts each group further.
 """
 
 from __future__ import annotations
 
 import collections
-import itertools
-import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections.abc import Sequence
 
 from ....sharding import Mesh
 from ...passes import tags
 from ..micro_batches.placements import HINT, Placement, Split
 from ..micro_batches.reading import Op, Value
 from ..micro_batches.schedule import Schedule
+from . import blocks, boundaries, canonical
 from .locating import Locations
-
-
-class Item(NamedTuple):
-    """A value in one placement. In the pass `section`, each micro-batch has its own array of it."""
-
-    value: Value
-    placement: Placement = None
-    section: int | None = None
-    # Tells the copies apart that are made for a loop, or as results.
-    copy: object = None
-
-
-@dataclass(eq=False)
-class Node:
-    """A node of the dependency graph: an op with one of its splits.
-
-    A node without an op outputs a copy of its input, or in a pass the sum over the micro-batches.
-    """
-
-    op: Op | None
-    split: Split
-    inputs: list[Item]
-    outputs: list[Item]
-    # None if the node floats. A loop that the host drives has its own op here.
-    mesh: Mesh | Op | None
-    section: int
-    number: int = 0
-    # With `exact_micro_batches=False`, the trace has a copy of the step for each micro-batch.
-    micro_batch: int = 0
-    # The nearest nodes that this one depends on and that don't float.
-    dependencies: frozenset[Node] = frozenset()
-    level: int = 0
-
-
-@dataclass(eq=False)
-class Group:
-    """The nodes of one program. `totals` are accumulators, to which each micro-batch adds."""
-
-    section: int
-    micro_batch: int
-    level: int
-    mesh: Mesh | Op
-    nodes: list[Node] = field(default_factory=list)
-    inputs: list[Item] = field(default_factory=list)
-    outputs: list[Item] = field(default_factory=list)
-    totals: list[Item] = field(default_factory=list)
-
-    @property
-    def is_in_pass(self) -> bool:
-        return self.section % 2 == 1
+from .nodes import Group, Item, Node, levels_of
 
 
 class Grouping:
@@ -93,7 +42,16 @@ class Grouping:
         last, pairs = 2 * len(schedule.passes), zip(schedule.block.results, meshes, strict=True)
         self.results = [self._copy(x, mesh, last) for x, mesh in pairs]
         self.groups = self._grouped()
+        if locations.blocks:
+            blocks.assign(self._nodes, self._makers, locations)
+            self.groups = [part for group in self.groups for part in blocks.parts(group)]
+            boundaries.prefetch(self.groups, self._makers)
         self._connect()
+        if locations.blocks:
+            barriers = boundaries.barriers(schedule.block)
+            for group in (group for group in self.groups if isinstance(group.mesh, Mesh)):
+                group.idle = boundaries.idle_barriers(group, barriers)
+                canonical.sort(group, self._makers)
 
     def _add_pass(self, number: int) -> None:
         one, section = self._schedule.passes[number], 2 * number + 1
@@ -154,58 +112,43 @@ class Grouping:
                 runs[node.section, node.micro_batch].append(node)
         groups: dict[tuple[int, int, int, Mesh | Op], Group] = {}
         for run in sorted(runs):
-            _find_levels(runs[run])
-            for node in sorted(runs[run], key=lambda node: node.level):
+            levels = levels_of(runs[run], lambda node: node.mesh)
+            for node in sorted(runs[run], key=levels.__getitem__):
                 assert node.mesh is not None
-                key = *run, node.level, node.mesh
-                groups.setdefault(key, Group(*key)).nodes.append(node)
+                key = *run, levels[node], node.mesh
+                if key not in groups:
+                    groups[key] = Group(*key)
+                groups[key].nodes.append(node)
         return list(groups.values())
 
     def _connect(self) -> None:
         """Give each group the floating ops that it needs, and find what passes between them."""
+        own = {group: list(group.nodes) for group in self.groups}
         for group in self.groups:
-            own, inputs = set(group.nodes), set()
-            waiting = [item for node in group.nodes for item in node.inputs]
-            while waiting:
-                maker = self._makers.get(item := waiting.pop())
-                if maker in own or item in inputs:
-                    continue
-                if maker is None or maker.mesh:
-                    inputs.add(item)
-                    group.inputs.append(item)
-                else:
-                    own.add(maker)
-                    waiting += maker.inputs
-            group.nodes = sorted(own, key=lambda node: node.number)
+            self._complete(group, group.nodes)
+            if group.block >= 0 and (again := boundaries.recomputed(group, self._makers)):
+                self._complete(group, [*own[group], *again])
         wanted = {*self.results, *(item for group in self.groups for item in group.inputs)}
         for group in self.groups:
-            for node in (node for node in group.nodes if node.mesh):
+            for node in own[group]:
                 made = (x for x in node.outputs if x in wanted and self._makers[x] is node)
                 (group.totals if group.is_in_pass and not node.op else group.outputs).extend(made)
             if isinstance(group.mesh, Op):
                 (loop,) = group.nodes
                 group.inputs, group.outputs = loop.inputs, loop.outputs
 
-
-def _find_levels(nodes: Sequence[Node]) -> None:
-    """Set each node's level above the levels of its dependencies on other meshes.
-
-    A node runs as late as its users allow, so a value that only the backward pass reads is computed
-    there. There are no more levels than the longest path through the meshes needs.
-    """
-    earliest: dict[Node, int] = {}
-    users = collections.defaultdict(list)
-    for node in nodes:
-        dependencies = [other for other in node.dependencies if other in earliest]
-        earliest[node] = max((earliest[x] + (x.mesh != node.mesh) for x in dependencies), default=0)
-        for other in dependencies:
-            users[other].append(node)
-    levels: dict[object, set[int]] = collections.defaultdict(set)
-    backwards = sorted(reversed(nodes), key=lambda node: -earliest[node])
-    # In the second round, a node without users takes its lowest level, which frees its inputs.
-    for choose_for_result, node in itertools.product((max, min), backwards):
-        bounds: Iterable[float] = (x.level - (x.mesh != node.mesh) for x in users[node])
-        latest = min(bounds, default=math.inf)
-        fits = [level for level in levels[node.mesh] if earliest[node] <= level <= latest]
-        node.level = (max if users[node] else choose_for_result)(fits, default=earliest[node])
-        levels[node.mesh].add(node.level)
+    def _complete(self, group: Group, nodes: Sequence[Node]) -> None:
+        """Set a group's nodes to these and the floating ones behind them, and set its inputs."""
+        own, inputs = set(nodes), {}
+        waiting = [item for node in nodes for item in node.inputs]
+        while waiting:
+            item = waiting.pop()
+            maker = self._makers.get(item := group.prefetched.get(item, item))
+            if maker in own:
+                continue
+            if maker is None or maker.mesh:
+                inputs[item] = None
+            else:
+                own.add(maker)
+                waiting += maker.inputs
+        group.nodes, group.inputs = sorted(own, key=lambda node: node.number), list(inputs)

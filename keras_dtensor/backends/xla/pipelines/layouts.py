@@ -19,10 +19,10 @@ from ..constraints import CONSTRAINT_TARGET
 from ..micro_batches.placements import Placement, Rows
 from ..micro_batches.reading import BARRIER, Block, Op, Value
 
-_SHARDY = "sdy.sharding_constraint"
+CONSTRAINTS = "sdy.sharding_constraint", CONSTRAINT_TARGET
 # Ops that leave each element in its place.
 _IN_PLACE = {
-    *(_SHARDY, CONSTRAINT_TARGET, BARRIER, "copy", "convert", "add", "subtract", "multiply"),
+    *(*CONSTRAINTS, BARRIER, "copy", "convert", "add", "subtract", "multiply"),
     *("divide", "select", "negate", "scatter", "tanh", "maximum"),
 }
 _REACH = 64
@@ -59,8 +59,8 @@ class Layouts:
             for op in (current.maker, *self._users[current]):
                 if op is None or op.name not in _IN_PLACE:
                     continue
-                if op.name in (_SHARDY, CONSTRAINT_TARGET):
-                    return _axes(op)
+                if op.name in CONSTRAINTS:
+                    return axes_of(op)
                 near = (x for x in (*op.inputs, *op.outputs) if x.shape == value.shape)
                 waiting.extend(new := [x for x in near if x not in seen])
                 seen.update(new)
@@ -80,7 +80,7 @@ def arriving(layout: Layout, mesh: Mesh) -> Layout:
     return there if there.parts == layout.parts else Layout.replicated(mesh, len(layout.axes))
 
 
-def _axes(constraint: Op) -> list[Any]:
+def axes_of(constraint: Op) -> list[Any]:
     """Return the mesh axes that a sharding constraint names for each dimension."""
     if constraint.name == CONSTRAINT_TARGET:
         return [None if x == FREE else x for x in json.loads(constraint["backend_config"].value)]

@@ -23,6 +23,8 @@ from ..debugging import ON_ONE_DEVICE
 from ..micro_batches.reading import BARRIER, BRANCHES, WHILE, Block, Op, Value
 from ..micro_batches.slicing import integer
 
+_RANDOM = "xor", "rng_bit_generator"
+
 
 class Origin(NamedTuple):
     """Where a value lies, or for a floating value, where the largest array behind it lies.
@@ -47,7 +49,8 @@ class Locations:
 
     The argument `origins` has those of the block's arguments, and `batch` lists the arguments that
     vary as a batch does. In the attribute `block`, each branch that spans several meshes is
-    inlined. `loops` are the loops that span several meshes, which the host drives.
+    inlined. `loops` are the loops that span several meshes, which the host drives. `blocks` has
+    the block of each layer's call, if the step is to be cut by blocks too.
     """
 
     def __init__(
@@ -56,7 +59,9 @@ class Locations:
         origins: Mapping[Value, Origin],
         batch: Sequence[Value],
         stages: staging.Staging,
+        blocks: Mapping[int, int],
     ) -> None:
+        self.blocks = blocks
         self.origins, self.from_batch = dict(origins), set(batch)
         self.meshes: dict[Op, Mesh] = {}
         self.loops: set[Op] = set()
@@ -70,6 +75,11 @@ class Locations:
         """Return the mesh on which a value is cheapest to get."""
         return self.origins[value].mesh if value in self.origins else self._stages.first
 
+    def block_of(self, op: Op) -> int | None:
+        """Return the block in which an op was traced, or of which it is the gradient."""
+        call = tags.read_call(scope_of(op))
+        return None if call is None else self.blocks.get(call)
+
     def moves(self, op: Op) -> bool:
         """Whether any of the op's arrays must be sent to another mesh. Scalars don't count."""
         meshes = {self.origins[x].mesh for x in (*op.inputs, *op.outputs) if self._is_array(x)}
@@ -81,7 +91,7 @@ class Locations:
     def _add_all(self, ops: Sequence[Op]) -> None:
         for op in ops:
             op.inputs = [self._same.get(x, x) for x in op.inputs]
-            if op.name in BRANCHES and self._spans(op):
+            if op.name in BRANCHES and (self._spans(op) or self._updates_blocks(op)):
                 self._open(op)
             else:
                 self._add(op)
@@ -103,7 +113,7 @@ class Locations:
                 self.origins[value] = Origin(bytes_of(value), False, 0, self.mesh_near(start))
             self.from_batch.update(op.outputs)
         elif not self._floats(op, given, of_batch):
-            tag = next(_tags(op), None)
+            tag = next(_tags(op), None) if self._stages.has_tags else None
             mesh = (
                 self._stages.mesh_of(tag)
                 if tag is not None
@@ -119,11 +129,22 @@ class Locations:
 
     def _spans(self, op: Op) -> bool:
         """Whether a loop or a branch holds the work of more than one mesh."""
+        if not self._stages.has_tags:
+            return False
         found = {self._stages.mesh_of(tag) for tag in set(_tags(op))}
-        if tags.read(str(op.location)) is None:
+        if tags.read(scope_of(op)) is None:
             given = (self.origins.get(x) for x in op.inputs)
             found |= {origin.mesh for origin in given if origin and origin.is_stored}
         return len(found) > 1
+
+    def _updates_blocks(self, op: Op) -> bool:
+        """Whether a branch is an update of many weights, such as loss scaling may skip.
+
+        All its cases may then run, since they are cheap, and end whatever their inputs are.
+        """
+        if not self.blocks or op.has_effect or op.has_product or self.block_of(op) is not None:
+            return False
+        return len(op.outputs) >= len(set(self.blocks.values())) and not _has_loop(op)
 
     def _open(self, op: Op) -> None:
         """Inline a branch: all its cases run, and a `select` picks each result on its own mesh."""
@@ -166,6 +187,9 @@ class Locations:
         are_arrays = all(isinstance(x.type, ir.RankedTensorType) for x in op.outputs)
         if op.name == BARRIER or not are_arrays:
             return True
+        # A block's random bits and loops are too costly to make again in its backward pass.
+        if self.blocks and (op.name in _RANDOM or op.blocks) and self.block_of(op) is not None:
+            return False
         # Without a pipeline to keep busy, an op runs where the user placed it.
         if not self._stages.is_pipelined and (of_batch or given) and any(_tags(op)):
             return False
@@ -180,13 +204,22 @@ class Locations:
         return not op.blocks and max(map(bytes_of, op.outputs)) > main.bytes
 
 
+def scope_of(op: Op) -> str:
+    """Return a text that has the op's name scope."""
+    return str(op.location)
+
+
+def _has_loop(op: Op) -> bool:
+    return op.name == WHILE or any(_has_loop(inner) for block in op.blocks for inner in block.ops)
+
+
 def _main(origins: Sequence[Origin]) -> Origin | None:
     return max(origins, key=lambda origin: origin[:3], default=None)
 
 
 def _tags(op: Op) -> Iterator[Devices]:
     """Yield the devices in an op's own tag, and then in the tags of the ops inside it."""
-    if (tag := tags.read(str(op.location))) is not None:
+    if (tag := tags.read(scope_of(op))) is not None:
         yield tag
     for block in op.blocks:
         for inner in block.ops:

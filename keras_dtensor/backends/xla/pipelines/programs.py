@@ -6,7 +6,8 @@ import dataclasses
 import functools
 import hashlib
 import io
-from collections.abc import Collection, Mapping, Sequence
+import itertools
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -25,7 +26,7 @@ from ..micro_batches.placements import Placement
 from ..micro_batches.schedule import Schedule
 from ..micro_batches.slicing import MicroBatch
 from ..micro_batches.writing import Writer
-from .grouping import Group, Item
+from .nodes import Group, Item
 from .send_recv import Dispatcher
 
 _DTYPES = (
@@ -41,20 +42,36 @@ _CALLEES = "callee", "decomposition", "called_computations"
 class LoweredStep:
     """The uncut step's MLIR module, and what all the programs that are cut from it share."""
 
-    def __init__(self, lowered: jax.stages.Lowered, batch: Batch, dispatcher: Dispatcher) -> None:
+    def __init__(
+        self,
+        lowered: jax.stages.Lowered,
+        batch: Batch,
+        dispatcher: Dispatcher,
+        blocks: Mapping[int, int],
+    ) -> None:
         self.module, self.batch, self.dispatcher = lowered.compiler_ir(), batch, dispatcher
+        # The block of each layer's call. It is empty unless the step is cut by blocks.
+        self.blocks = blocks
         self.callbacks = _compat.host_callbacks(lowered)
         self.functions = ir.SymbolTable(self.module.operation)
         every = (view.operation for view in self.module.body.operations)
         self.meshes = [op for op in every if op.name == "sdy.mesh"]
         with self.module.context:
             self._dtypes = {str(mlir.dtype_to_ir_type(np.dtype(x))): np.dtype(x) for x in _DTYPES}
+        # One module for each digest, and one program for each module, mesh and set of layouts.
+        self.modules: dict[str, StageModule] = {}
+        self.programs: dict[Hashable, StageProgram] = {}
         # For devices that only compile, stages with the same ops share one program.
         self.alike: dict[object, jax.stages.Compiled] = {}
 
     def spec(self, kind: Any) -> Spec:
         """Return the shape and the NumPy dtype of an MLIR tensor type."""
         return Spec(tuple(kind.shape), self._dtypes[str(kind.element_type)])
+
+    def can_pass(self, kind: Any) -> bool:
+        """Whether a value of this MLIR type can go from one program to another."""
+        is_array = isinstance(kind, ir.RankedTensorType) and kind.has_static_shape
+        return is_array and str(kind.element_type) in self._dtypes
 
 
 class StageModule:
@@ -73,7 +90,7 @@ class StageModule:
         taken: int,
         totals: Mapping[Item, Placement],
     ) -> None:
-        self._step, self._module = step, ir.Module.create()
+        self._step, self._module, self.group = step, ir.Module.create(), group
         micro_batch, number = (
             MicroBatch(schedule.cut.chunks, taken, None),
             mlir.dtype_to_ir_type(_NUMBER.dtype),
@@ -98,7 +115,14 @@ class StageModule:
                 for item, x in zip(group.inputs, given, strict=False)
             }
             writer = Writer(schedule, micro_batch, made)
-            writer.run(dict.fromkeys((node.op, node.split) for node in group.nodes if node.op))
+            steps = dict.fromkeys((node.op, node.split) for node in group.nodes if node.op)
+            for is_idle, own in itertools.groupby(steps, lambda one: one[0] in group.idle):
+                if not is_idle:
+                    writer.run(own)
+                    continue
+                for op, split in own:
+                    given_one = writer.get(op.inputs[0], split.inputs[0])
+                    made[op.outputs[0], split.outputs[0]] = given_one
             results = [writer.get(item.value, item.placement) for item in group.outputs]
             for item, total in zip(group.totals, given[len(inputs) :], strict=True):
                 results.append(
@@ -130,8 +154,9 @@ class StageModule:
         self._module.operation.write_bytecode(buffer := io.BytesIO())
         return buffer.getvalue()
 
+    @functools.cached_property
     def digest(self) -> str:
-        """Return a hash of the ops, which leaves out the layers that they belong to."""
+        """A hash of the ops with their types and constants, which leaves out the layers that they belong to."""
         return hashlib.sha256(str(self._module).encode()).hexdigest()
 
 
@@ -174,7 +199,7 @@ class StageProgram:
         key = None
         if targets.current.get():
             specs = tuple(getattr(x, "spec", x) for x in (*inputs, *outputs))
-            key = module.digest(), mesh.sizes, specs, frozenset(self.donated)
+            key = module.digest, mesh.sizes, specs, frozenset(self.donated)
         self.is_copy = key in step.alike
         self.compiled = step.alike.get(key) or self._compile(step, module, outputs)
         if key:

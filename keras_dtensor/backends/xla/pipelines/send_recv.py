@@ -35,21 +35,33 @@ class Dispatcher:
 
     def __init__(self) -> None:
         self._tokens: Shards = {}
+        # The latest program's token, which the next program on its mesh takes as it is.
+        self._last: tuple[NamedSharding, jax.Array] | None = None
         self.filled = functools.cache(_filled)
 
     def run(
         self, program: Callable[..., list[jax.Array]], on: NamedSharding, *inputs: object
     ) -> list[jax.Array]:
         """Call a program whose first input and output are a token, replicated as `on` says."""
-        start = Spec((), np.dtype("int32"))
-        own = [self._tokens.get(d, self.filled(start, d)) for d in on.addressable_devices]
-        token, *outputs = program(jax.make_array_from_single_device_arrays((), on, own), *inputs)
-        self._tokens |= _shards(token)
+        token, *outputs = program(self._token(on), *inputs)
+        self._last = on, token
         return outputs
+
+    def _token(self, on: NamedSharding) -> jax.Array:
+        if self._last and self._last[0] == on:
+            return self._last[1]
+        start, tokens = Spec((), np.dtype("int32")), self._by_device()
+        own = [tokens.get(d, self.filled(start, d)) for d in on.addressable_devices]
+        return jax.make_array_from_single_device_arrays((), on, own)
+
+    def _by_device(self) -> Shards:
+        if self._last:
+            self._tokens |= _shards(self._last[1])
+        return self._tokens
 
     def latest(self) -> list[jax.Array]:
         """Return tokens that are ready once every dispatched program has ended."""
-        return list(self._tokens.values())
+        return list(self._by_device().values())
 
 
 class _Route(NamedTuple):
