@@ -26,6 +26,7 @@ class Call:
 
     number: int
     end: int
+    layer: int
     # The shapes of the layer's own weights.
     shapes: Sequence[Shape]
     inner: list[Call] = dataclasses.field(default_factory=list)
@@ -33,6 +34,19 @@ class Call:
     def outline(self) -> tuple[Shape, ...]:
         """Return what calls that may be alike have in common: the shapes of their weights."""
         return (*self.shapes, *(shape for call in self.inner for shape in call.outline()))
+
+
+@dataclasses.dataclass
+class Blocks:
+    """Repeated blocks have the numbers from 0, and what lies around them has those below -1."""
+
+    # The block of each call that lies within one.
+    of_calls: dict[int, int] = dataclasses.field(default_factory=dict)
+    # The first layer that each repeated block calls.
+    layers: dict[int, int] = dataclasses.field(default_factory=dict)
+
+    def __bool__(self) -> bool:
+        return bool(self.of_calls)
 
 
 class _Run(NamedTuple):
@@ -61,10 +75,10 @@ class Calls:
         self._marks: list[int] = []
         self._count = 0
 
-    def begin(self, depth: int, shapes: Sequence[Shape]) -> int:
+    def begin(self, depth: int, layer: int, shapes: Sequence[Shape]) -> int:
         """Record a call inside `depth` others, and return its number."""
         del self._open[depth:]
-        call = Call(self._count, 0, shapes)
+        call = Call(self._count, 0, layer, shapes)
         (self._open[-1].inner if self._open else self._outermost).append(call)
         self._open.append(call)
         self._count += 1
@@ -76,25 +90,24 @@ class Calls:
         """Record that the backward pass recomputes from the end of the latest call."""
         self._marks.append(self._count)
 
-    def blocks(self) -> dict[int, int]:
-        """Return the block of each call that lies within one. It is empty if few blocks repeat.
-
-        Repeated blocks have the numbers from 0, and what lies around them has those below -1.
-        """
+    def blocks(self) -> Blocks:
+        """Return the blocks, or none if few repeat."""
         runs = list(_runs(self._outermost))
         longest = max((run.calls for run in runs), default=0)
         runs = [self._at_marks(run) for run in runs if 10 * run.calls >= longest]
         repeated = {pair for run in runs for pair in itertools.pairwise(run.cuts)}
         if len(repeated) < LEAST_BLOCKS:
-            return {}
+            return Blocks()
         cuts = sorted({0, self._count, *itertools.chain(*repeated)})
-        found, waiting = {}, list(self._outermost)
+        found, waiting = Blocks(), self._outermost[::-1]
         while waiting:
-            waiting += (call := waiting.pop()).inner
+            waiting += reversed((call := waiting.pop()).inner)
             place = bisect.bisect(cuts, call.number) - 1
             if call.end <= cuts[place + 1]:
                 is_repeated = (cuts[place], cuts[place + 1]) in repeated
-                found[call.number] = place if is_repeated else -2 - place
+                found.of_calls[call.number] = place if is_repeated else -2 - place
+                if is_repeated:
+                    found.layers.setdefault(place, call.layer)
         return found
 
     def _at_marks(self, run: _Run) -> _Run:

@@ -21,6 +21,7 @@ class CallTags(context.Interceptor):
 
     def __init__(self, calls: Calls, structure: Structure, marks: Collection[str]) -> None:
         self._calls, self._marks = calls, frozenset(marks)
+        self._numbers = {id(layer): n for n, layer in enumerate(structure.layers.values())}
         self._shapes: dict[int, list[Shape]] = collections.defaultdict(list)
         for entry in structure.entries:
             if entry.role == "weight" and entry.layers:
@@ -31,7 +32,9 @@ class CallTags(context.Interceptor):
 
     def layer_scope(self, layer: keras.Layer, name: str) -> str | None:
         depth = len(context.callers()) - 1
-        return tags.call(self._calls.begin(depth, self._shapes[id(layer)]))
+        return tags.call(
+            self._calls.begin(depth, self._numbers[id(layer)], self._shapes[id(layer)])
+        )
 
     def layer_output(self, trace: Trace, output: context.Output) -> None:
         if output.name in self._marks:

@@ -92,7 +92,8 @@ class CompiledStep:
 
     `memory_bytes` counts the state, the batch, the outputs and `working_bytes`. In a pipeline they
     are the fullest stage's, and `turns` are in the order in which they are started. `flops` are
-    those of the products, the convolutions and cuDNN's attention.
+    those of the products, the convolutions and cuDNN's attention. `shared` lists, for each program
+    that alike blocks share, the path of each block's first layer.
     """
 
     step: str
@@ -106,6 +107,7 @@ class CompiledStep:
     context: tuple[SplitAttention, ...] = ()
     turns: tuple[StageTask, ...] = field(default=(), repr=False)
     flops: int | None = None
+    shared: tuple[tuple[str, ...], ...] = ()
 
     @property
     def traffic_bytes(self) -> int:
@@ -157,6 +159,9 @@ class CompiledStep:
             yield f"  arithmetic per device: {self.flops:.3g} FLOPs"
         if self.text:
             yield f"  bytes sent per device: {show_bytes(self.traffic_bytes)}"
+        for paths, count in collections.Counter(self.shared).items():
+            programs = "one program" if count == 1 else f"{count} programs"
+            yield f"  {programs} for {repeats.name(paths)}"
         sent: collections.Counter[str] = collections.Counter()
         for one in self.collectives:
             sent[f"{one.op} of {one.dtype} over {' and '.join(one.axes)}"] += one.bytes

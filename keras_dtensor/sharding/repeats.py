@@ -24,13 +24,15 @@ def fold(rows: Iterable[tuple[str, Hashable, T]]) -> list[tuple[str, list[T]]]:
     groups = collections.defaultdict(list)
     for position, (key, path, item) in enumerate(listed):
         groups[key if counts[key] >= LEAST else position].append((path, item))
-    return [(_name([p for p, _ in own]), [item for _, item in own]) for own in groups.values()]
+    return [(name([p for p, _ in own]), [item for _, item in own]) for own in groups.values()]
 
 
-def _name(paths: Sequence[str]) -> str:
+def name(paths: Sequence[str]) -> str:
     """Name paths that differ in a number, such as "block_0..29/dense/kernel (30 times)"."""
     if len(paths) == 1:
         return paths[0]
+    if len({unnumbered(path) for path in paths}) > 1:
+        return f"{paths[0]} and {len(paths) - 1} more"
     parts = []
     for first, last in zip(paths[0].split("/"), paths[-1].split("/"), strict=True):
         alike = re.fullmatch(r"(.*\D)\d+/\1(\d+)", f"{first}/{last}")

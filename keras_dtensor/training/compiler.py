@@ -110,6 +110,7 @@ class Compiled:
             tuple(dict.fromkeys(self.context)),
             tuple(listing.turns),
             listing.flops,
+            tuple(tuple(self.layers[number] for number in own) for own in listing.shared),
         )
 
 

@@ -22,17 +22,19 @@ import collections
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
 from jax.extend.mlir import ir
 
 from .... import cluster
-from ....sharding import Layout, Mesh, blocks
+from ....sharding import Layout, Mesh
+from ....sharding.blocks import padded_shape
 from ....sharding.schedules import StageTask
 from ... import staging
 from ...aliases import Function, Tree
+from ...blocks import Blocks
 from ...protocols import Batch, Input, Listing, Program, PureStep, Spec
 from ...results import Result
 from ...storage import transfer
@@ -43,10 +45,10 @@ from ..micro_batches import reading
 from ..stores import XlaStore
 from . import costs
 from .actions import Run, Values
-from .blocks import LittleToShare
 from .building import EVERYWHERE, FED, STORED, Argument, Builder, Target, for_host
 from .programs import LoweredStep, is_here
 from .send_recv import Dispatcher
+from .sharing import LittleToShare
 
 
 def compile_step(
@@ -60,7 +62,7 @@ def compile_step(
         with contextlib.suppress(LittleToShare):
             return Pipeline(step, dataclasses.replace(batch, stages=stages), precision, blocks)
     if batch.stages:
-        return Pipeline(step, batch, precision, {})
+        return Pipeline(step, batch, precision, Blocks())
     return executor.XlaProgram(step, batch, precision)
 
 
@@ -76,7 +78,7 @@ class Pipeline(Program):
         step: PureStep,
         batch: Batch,
         precision: executor.Precision,
-        blocks: Mapping[int, int],
+        blocks: Blocks,
     ) -> None:
         assert batch.stages is not None
         self.shares_blocks = bool(blocks)
@@ -174,7 +176,7 @@ class Pipeline(Program):
 
     def _feed(self, array: Input, spec: Spec, layout: Layout) -> jax.Array | None:
         """Start copying one of the batch's arrays to a stage. A remote stage gives None."""
-        if array.shape != spec.shape and blocks.padded_shape(array.shape, layout) != spec.shape:
+        if array.shape != spec.shape and padded_shape(array.shape, layout) != spec.shape:
             array = arrays.pad(np, np.asarray(array), spec.shape)
         if is_here(layout.mesh):
             return self._feeder(Spec(array.shape, spec.dtype), layout)(array)
@@ -215,7 +217,7 @@ class Pipeline(Program):
             for cells in executor.split_state(self._step)
         )
         inputs = (
-            arrays.pad(np, np.asarray(x), blocks.padded_shape(spec.shape, self._batch.layout(spec)))
+            arrays.pad(np, np.asarray(x), padded_shape(spec.shape, self._batch.layout(spec)))
             for x, spec in zip(batch, self._batch.specs, strict=True)
         )
         return executor.on_padded_arrays(self._step, self._batch), [*state, *inputs]

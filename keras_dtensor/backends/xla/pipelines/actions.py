@@ -55,6 +55,7 @@ class Run(Action):
     part: int = 0
     # If blocks share the program: by the layers that it names, those that this run is for.
     layers: Mapping[int, int] = field(default_factory=dict)
+    first_layer: int | None = None
 
     def start(self, values: Values) -> Sequence[jax.Array | None]:
         if self.program is None:

@@ -27,7 +27,7 @@ from ..arrays import sharding
 from ..micro_batches.reading import Block, Op
 from ..micro_batches.schedule import Schedule
 from ..micro_batches.slicing import MicroBatch
-from . import blocks
+from . import sharing
 from .actions import Action, ActionList, Key, Loop, Run, Send, Slot
 from .grouping import Grouping
 from .layouts import Layouts, arriving, even
@@ -111,7 +111,7 @@ class Builder:
             if kind in (STORED, LOCATED)
         }
         varying = [x for x, argument in kinds.items() if argument.kind in (LOCATED, FED)]
-        found = self._found = Locations(block, origins, varying, stages, step.blocks)
+        found = self._found = Locations(block, origins, varying, stages, step.blocks.of_calls)
         self.notes: list[str] = []
         if cut and found.loops:
             cut = None
@@ -126,7 +126,7 @@ class Builder:
         self._totals = {x: placements[x.value] for group in self._groups for x in group.totals}
         self._targets = dict(zip(grouping.results, targets, strict=True))
         self._modules: dict[tuple[Group, int], StageModule] = {}
-        if step.blocks:
+        if found.blocks:
             for group in (group for group in self._groups if isinstance(group.mesh, Mesh)):
                 self._put_results_first(group)
             if is_outermost:
@@ -153,9 +153,9 @@ class Builder:
     def _require_sharing(self) -> None:
         """Raise `LittleToShare`, before anything is compiled, unless enough groups are alike."""
         groups = [group for group in self._groups if isinstance(group.mesh, Mesh)]
-        blocks.require_work(groups, self._step.can_pass, self._schedule.cut)
+        sharing.require_work(groups, self._step.can_pass, self._schedule.cut)
         whole, taken = self._schedule.cut.chunks, self._micro_batches()[0][1]
-        blocks.require_alike(
+        sharing.require_alike(
             {x: self._module(x, taken if x.is_in_pass else whole).digest for x in groups}
         )
 
@@ -163,7 +163,7 @@ class Builder:
         """Return a group's module, which is an earlier group's if the two have the same ops."""
         if (group, taken) not in self._modules:
             new = StageModule(self._step, self._schedule, group, taken, self._totals)
-            shared = self._step.modules.setdefault(new.digest, new) if self._step.blocks else new
+            shared = self._step.modules.setdefault(new.digest, new) if self._found.blocks else new
             self._modules[group, taken] = shared
         return self._modules[group, taken]
 
@@ -279,7 +279,7 @@ class Builder:
             for task in tasks:
                 if isinstance(task.group.mesh, Mesh):
                     self._bring(task.inputs, task.group.mesh, task)
-            for task, group in ((task, group) for task in tasks for group in task.groups):
+            for task, group in [(one, group) for one in tasks for group in one.groups]:
                 last_read = [x for x in group.inputs if readers[x] == (task, group)]
                 is_loop = isinstance(group.mesh, Op)
                 self.actions.append(
@@ -319,7 +319,7 @@ class Builder:
             if is_here(mesh):
                 program = self._compile(task, group, last_read)
                 if group.block >= 0:
-                    layers = blocks.layers(self._module(group, task.taken).group, group)
+                    layers = sharing.layers(self._module(group, task.taken).group, group)
             self._programs[group, task.taken] = program, layers
         so_far = group.totals if task.first else []
         reads, writes = (
@@ -331,7 +331,9 @@ class Builder:
         )
         program, layers = self._programs[group, task.taken]
         when = task.first, group.section, stage_task, group.part
-        return Run(reads, writes, program, mesh, *when, layers)
+        return Run(
+            reads, writes, program, mesh, *when, layers, self._step.blocks.layers.get(group.block)
+        )
 
     def _compile(self, task: _Task, group: Group, last_read: Collection[Item]) -> StageProgram:
         """Compile a group's program. An argument in `last_read` is donated to its new value."""

@@ -91,7 +91,7 @@ def listing(action_list: ActionList) -> Listing:
             for run in own
             for x in once
         )
-        firsts = sorted({min(run.layers.values()) for run in own if run.layers})
+        firsts = sorted({run.first_layer for run in own if run.first_layer is not None})
         shared += [firsts] * (len(firsts) > 1)
     for mesh, one in itertools.chain(*map(sent_by, actions)):
         if mesh in sent:

@@ -3,7 +3,7 @@
 A step is a row of sections. Odd sections are passes over the micro-batches, and even sections run
 once, as the optimizer's update does. In a section, an op's level counts the changes of mesh before
 it: in training, the levels are the forward passes of the virtual stages and then their backward
-passes. The ops with the same section, level and mesh are a group. Where blocks repeat, `blocks`
+passes. The ops with the same section, level and mesh are a group. Where blocks repeat, `sharing`
 cuts each group further.
 """
 
@@ -17,7 +17,7 @@ from ...passes import tags
 from ..micro_batches.placements import HINT, Placement, Split
 from ..micro_batches.reading import Op, Value
 from ..micro_batches.schedule import Schedule
-from . import blocks, boundaries, canonical
+from . import boundaries, canonical, sharing
 from .locating import Locations
 from .nodes import Group, Item, Node, levels_of
 
@@ -43,8 +43,8 @@ class Grouping:
         self.results = [self._copy(x, mesh, last) for x, mesh in pairs]
         self.groups = self._grouped()
         if locations.blocks:
-            blocks.assign(self._nodes, self._makers, locations)
-            self.groups = [part for group in self.groups for part in blocks.parts(group)]
+            sharing.assign(self._nodes, self._makers, locations)
+            self.groups = [part for group in self.groups for part in sharing.parts(group)]
             boundaries.prefetch(self.groups, self._makers)
         self._connect()
         if locations.blocks:

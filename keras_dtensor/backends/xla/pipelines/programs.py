@@ -20,6 +20,7 @@ from jax.interpreters import mlir
 
 from .... import cluster
 from ....sharding import Mesh
+from ...blocks import Blocks
 from ...protocols import Batch, Sent, Spec
 from .. import _compat, arrays, constraints, debugging, hlo, settings, targets
 from ..micro_batches.placements import Placement
@@ -47,10 +48,9 @@ class LoweredStep:
         lowered: jax.stages.Lowered,
         batch: Batch,
         dispatcher: Dispatcher,
-        blocks: Mapping[int, int],
+        blocks: Blocks,
     ) -> None:
         self.module, self.batch, self.dispatcher = lowered.compiler_ir(), batch, dispatcher
-        # The block of each layer's call. It is empty unless the step is cut by blocks.
         self.blocks = blocks
         self.callbacks = _compat.host_callbacks(lowered)
         self.functions = ir.SymbolTable(self.module.operation)
@@ -156,7 +156,7 @@ class StageModule:
 
     @functools.cached_property
     def digest(self) -> str:
-        """A hash of the ops with their types and constants, which leaves out the layers that they belong to."""
+        """A hash of the ops with their types and constants, and without their layers' tags."""
         return hashlib.sha256(str(self._module).encode()).hexdigest()
 
 
