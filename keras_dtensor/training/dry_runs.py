@@ -21,6 +21,7 @@ from ..planner.problem import Problem
 from ..planner.profiles import DeviceProfile
 from ..sharding import Plan
 from ..sharding.records import layer_of
+from ..variables import heap
 from ..variables.structure import walk
 from . import building, micro_batches, targets, tracing
 from .api import inherited_session, require_model
@@ -28,6 +29,7 @@ from .compiler import Given, Task
 from .session import Session, session_of
 
 
+@heap.collected_rarely()
 def plan(
     model: keras.Model,
     distribution: DistributionLike = None,

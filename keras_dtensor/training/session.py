@@ -21,7 +21,7 @@ from ..parallel.auto.replanning import STEPS
 from ..parallel.distributions import Distribution
 from ..sharding import EngineError, LayoutError, Plan
 from ..sharding.sizes import show_bytes
-from ..variables import scopes
+from ..variables import heap, scopes
 from ..variables.structure import walk
 from . import compiler, retracing
 from .compiler import Compiled, Given, Task
@@ -178,6 +178,7 @@ class Session:
             if isinstance(layer, keras.Model) and layer is not self.model:
                 attach(layer, for_parts, whole=False)
 
+    @heap.collected_rarely()
     def plan_and_compile(self, given: Given) -> Compiled:
         """Complete the plan from a trace of the step, and compile that. Nothing is kept."""
         for decide in (self.state.learn, self.state.replan):

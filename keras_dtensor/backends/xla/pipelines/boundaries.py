@@ -57,10 +57,9 @@ def _first_gathers(group: Group, makers: Mapping[Item, Node]) -> list[Node]:
     later: set[Node] = set()
     found: dict[Node, None] = {}
     for node in sorted(group.nodes, key=lambda node: node.number):
-        is_product = bool(node.op and node.op.has_product)
         if not later.isdisjoint(node.dependencies):
             later.add(node)
-        elif is_product:
+        elif _is_product(node):
             later.add(node)
             found |= dict.fromkeys(_gathers(node, makers))
     return list(found)
@@ -131,19 +130,34 @@ def barriers(block: Block) -> dict[object, list[Op]]:
     return found
 
 
-def idle_barriers(group: Group, every: Mapping[object, Sequence[Op]]) -> set[Op]:
+def idle_barriers(
+    group: Group, every: Mapping[object, Sequence[Op]], makers: Mapping[Item, Node]
+) -> set[Op]:
     """Return what a cut has left of the barriers that ordered one block's work after another's.
 
-    A barrier makes its other operands wait for its first. Where it has lost either side, the order
-    of the programs does that, and the remains would only make the first and last blocks differ.
+    A barrier makes its other operands wait for its first. Unless it still lies between products,
+    the order of the programs does that, and its remains would only make the end blocks differ.
     """
-    here = collections.defaultdict(set)
+    here = collections.defaultdict(list)
+    after: set[Node | None] = set()
+    before: set[Node | None] = set()
     for node in group.nodes:
         if node.op and node.op.name == BARRIER:
-            here[node.op.group].add(node.op)
+            here[node.op.group].append(node)
+        if _is_product(node) or not after.isdisjoint(map(makers.get, node.inputs)):
+            after.add(node)
+    for node in reversed(group.nodes):
+        if _is_product(node) or node in before:
+            before.update(map(makers.get, node.inputs))
     idle: set[Op] = set()
-    for key, own in here.items():
-        whole = every.get(key, ())
-        if len(own) < len(whole) and (len(own) == 1 or whole[0] not in own):
-            idle |= own
+    for key, nodes in here.items():
+        whole, own = every.get(key, ()), {node.op for node in nodes if node.op}
+        if len(own) < len(whole):
+            has_first = any(node.op is whole[0] and node in after for node in nodes)
+            if len(own) == 1 or not has_first or before.isdisjoint(nodes):
+                idle |= own
     return idle
+
+
+def _is_product(node: Node) -> bool:
+    return node.op is not None and node.op.has_product

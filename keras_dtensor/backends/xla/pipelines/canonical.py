@@ -25,12 +25,11 @@ def sort(group: Group, makers: Mapping[Item, Node]) -> None:
     together = collections.defaultdict(list)
     for node in group.nodes:
         name = node.op.name if node.op else ""
-        given = [
-            hashes.get(x) or item.value.shape
-            for x, item in zip(sources[node], node.inputs, strict=True)
-        ]
+        pairs = zip(sources[node], node.inputs, strict=True)
+        given = [hashes.get(source) or hash(item.value.shape) for source, item in pairs]
         # The hash of a tuple of numbers is the same in every process, which that of text is not.
-        hashes[node] = hash((_number(name), *given, *(x.value.shape for x in node.outputs)))
+        own_hash = hash((_number(name), *given, *(x.value.shape for x in node.outputs)))
+        hashes[node] = given[0] if node.op in group.idle else own_hash
         if node.op and name == BARRIER and node.op not in group.idle:
             together[node.op.group].append(node)
     units = {node: members for members in together.values() for node in members}

@@ -18,7 +18,7 @@ from ..micro_batches.placements import HINT, Placement, Split
 from ..micro_batches.reading import Op, Value
 from ..micro_batches.schedule import Schedule
 from . import boundaries, canonical, sharing
-from .locating import Locations
+from .locating import Locations, scope_of
 from .nodes import Group, Item, Node, levels_of
 
 
@@ -50,7 +50,7 @@ class Grouping:
         if locations.blocks:
             barriers = boundaries.barriers(schedule.block)
             for group in (group for group in self.groups if isinstance(group.mesh, Mesh)):
-                group.idle = boundaries.idle_barriers(group, barriers)
+                group.idle = boundaries.idle_barriers(group, barriers, self._makers)
                 canonical.sort(group, self._makers)
 
     def _add_pass(self, number: int) -> None:
@@ -100,7 +100,7 @@ class Grouping:
             max((x.micro_batch for x in makers), default=0),
         )
         if node.op and node.op.name == "slice" and not node.dependencies:
-            node.micro_batch = tags.read_part(str(node.op.location)) or node.micro_batch
+            node.micro_batch = tags.read_part(scope_of(node.op)) or node.micro_batch
         self._nodes.append(node)
         for item in node.outputs:
             self._makers.setdefault(item, node)

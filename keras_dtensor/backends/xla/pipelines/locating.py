@@ -205,8 +205,12 @@ class Locations:
 
 
 def scope_of(op: Op) -> str:
-    """Return a text that has the op's name scope."""
-    return str(op.location)
+    """Return a text that has the op's name scope. A whole location, with its frames, is slow."""
+    location, names = op.location, []
+    while isinstance(location, ir.NameLoc):
+        names.append(location.name_str)
+        location = location.child_loc
+    return " ".join(names) if names else str(location)
 
 
 def _has_loop(op: Op) -> bool:
