@@ -13,6 +13,7 @@ import keras
 
 from .. import _compat, backends, context
 from ..attention import Attentions
+from ..backends import progress
 from ..backends.aliases import Tensor, Tree
 from ..backends.blocks import Calls
 from ..backends.cuts import CrossExampleDependency
@@ -177,7 +178,7 @@ def compile_step(plan: Plan, structure: Structure, given: Given, *, dry: bool = 
     captures = Captures(None if dry else whole.mesh)
     placements = Placements(whole is plan and any(x.layout.mesh != plan.mesh for x in cells))
     parts = MicroBatches(plan, structure, batch, task.name)
-    heads = Heads(plan, parts.rows, training, _has_fused_loss(model, task) or None)
+    heads = Heads(plan, parts.rows, training, has_fused_loss(model, task) or None)
     heads.is_off = Shortcut.FUSED_LOSS in task.without
     contexts = Contexts(plan, batch, parts.rows)
     planned = interceptors(plan, structure, parts.rows, task, contexts)
@@ -230,6 +231,7 @@ def compile_step(plan: Plan, structure: Structure, given: Given, *, dry: bool = 
 
     def attempt() -> Compiled:
         nonlocal batch
+        progress.doing("tracing")
         try:
             if placements.in_stages or whole.stages:
                 batch = _in_stages(whole, structure, batch, placements.in_stages)
@@ -296,7 +298,7 @@ def _has_float8(structure: Structure) -> bool:
     return "float8" in modes and backends.current().device_kind() == "gpu"
 
 
-def _has_fused_loss(model: keras.Model, task: Task) -> bool:
+def has_fused_loss(model: keras.Model, task: Task) -> bool:
     """Whether the model was compiled with the fused loss. Knowing it beforehand saves a trace."""
     losses = keras.tree.flatten(vars(model).get("loss")) if task.name in ("train", "test") else ()
     return any(isinstance(loss, SparseCategoricalCrossentropy) for loss in losses)

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import math
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import keras
 import numpy as np
 
 from .. import _compat, backends, cluster
+from ..backends import progress
 from ..backends.aliases import Callbacks, Data, Function, Tree
 from ..backends.protocols import Result
 from ..data import inputs, ragged, rows, sparse, trees
@@ -22,8 +24,31 @@ from .compiler import Task
 from .run import Run
 from .session import PendingStep, Session
 
+Arguments = ParamSpec("Arguments")
+T = TypeVar("T")
+
+
+def _showing_progress(loop: Callable[Arguments, T]) -> Callable[Arguments, T]:
+    """Let a loop show its slow starts, if it is verbose. Validation does as its `fit` does."""
+    signature = inspect.signature(loop)
+
+    @functools.wraps(loop)
+    def shown(*args: Arguments.args, **kwargs: Arguments.kwargs) -> T:
+        if _compat.CACHED_VALIDATION in kwargs:
+            return loop(*args, **kwargs)
+        try:
+            verbose = signature.bind(*args, **kwargs).arguments.get("verbose", "auto")
+        except TypeError:  # the call itself says more
+            verbose = 0
+        is_heard = cluster.rank() == 0 and keras.config.is_interactive_logging_enabled()
+        with progress.verbose(verbose != 0 and is_heard):
+            return loop(*args, **kwargs)
+
+    return shown
+
 
 @cluster.noting_errors()
+@_showing_progress
 def fit(
     session: Session,
     x: Data = None,
@@ -110,6 +135,7 @@ def fit(
 
 
 @cluster.noting_errors()
+@_showing_progress
 def evaluate(
     session: Session,
     x: Data = None,
@@ -148,6 +174,7 @@ def evaluate(
 
 
 @cluster.noting_errors()
+@_showing_progress
 def predict(
     session: Session,
     x: Data,

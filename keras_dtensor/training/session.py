@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable
 import keras
 
 from .. import _compat, backends, cluster, context
+from ..backends import progress
 from ..backends.aliases import Function, Tree
 from ..backends.protocols import Result
 from ..backends.tensors import off_mesh
@@ -29,6 +30,7 @@ from .micro_batches import Indivisible
 from .state import ModelState, uninterrupted
 
 _SESSION = "_dtensor_session"
+_INFERENCE = "predict", "generate", "call"
 
 # While this is true, every model runs stock code.
 suspended = Local(False)
@@ -102,8 +104,13 @@ class Session:
 
     def use(self, distribution: Distribution, whole: bool) -> None:
         """Plan for `distribution` and move there. If the plan is refused, nothing changes."""
+        before = self.state.for_inference if self.programs else None
         if self.state.place(walk(self.model), distribution, whole):
+            kept = {key: x for key, x in self.programs.items() if x.name in _INFERENCE}
             self.forget_programs()
+            # Training adds slots, metrics and marks for remat, which these steps don't depend on.
+            if before and before.is_same_as(now := self.state.for_inference):
+                self.programs |= {k: x for k, x in kept.items() if now.has_all(x.program.cells)}
         self._attach_parts()
 
     def refresh(self) -> None:
@@ -142,10 +149,11 @@ class Session:
         is_current = compiled is not None and compiled.attributes == self._attributes(task)
         if compiled and is_current and sample.is_within(compiled.bounds, arrays):
             return compiled
-        compiled = self.plan_and_compile(given)
-        while self._needs_smaller_plan(compiled):  # the planner bounds its attempts
-            self._plan_again()
-            compiled = self.compile(given)
+        with progress.starting(task.name):
+            compiled = self.plan_and_compile(given)
+            while self._needs_smaller_plan(compiled):  # the planner bounds its attempts
+                self._plan_again()
+                compiled = self.compile(given)
         compiler.check_short_batch(compiled, self.programs.values())
         if cluster.size() > 1:  # this also keeps a slow compile from timing a collective out
             cluster.agree(

@@ -9,8 +9,8 @@ import signal
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import keras
 
@@ -30,6 +30,27 @@ from . import hosts, micro_batches, tracing
 from .compiler import Given
 
 
+class InferenceState(NamedTuple):
+    """What a step depends on that neither trains nor logs: the plan and the facts, for weights."""
+
+    plan: Plan
+    facts: list[object]
+
+    @classmethod
+    def of(cls, plan: Plan, structure: Structure) -> InferenceState:
+        roles = "weight", "seed"
+        placements = tuple(p for p in plan.placements if p.role in roles)
+        own = dataclasses.replace(plan.with_remat(()), placements=placements, estimate=None)
+        entries = [entry for entry in structure.entries if entry.role in roles]
+        return cls(own, _facts(Structure(entries, structure.layers)))
+
+    def is_same_as(self, other: InferenceState) -> bool:
+        return self.plan == other.plan and _same(self.facts, other.facts)
+
+    def has_all(self, cells: Iterable[object]) -> bool:
+        return set(map(id, self.facts)).issuperset(map(id, cells))
+
+
 class ModelState:
     """Makes a model's plan, and keeps its variables placed as that says.
 
@@ -38,6 +59,7 @@ class ModelState:
 
     # Set by the first `place`.
     plan: Plan
+    for_inference: InferenceState
 
     def __init__(self, model: keras.Model, distribution: Distribution, whole: bool) -> None:
         self.model, self.distribution, self.whole = model, distribution, whole
@@ -97,6 +119,7 @@ class ModelState:
         _compat.prune_pending()
         changed = not self.is_current(structure) or plan != self.plan
         self.plan, self.structure, self._facts = plan, structure, _facts(structure)
+        self.for_inference = InferenceState.of(plan, structure)
         return changed
 
     def place_what_a_trace_built(self) -> bool:

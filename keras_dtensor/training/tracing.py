@@ -13,6 +13,7 @@ import numpy as np
 
 from .. import _compat, backends, context
 from ..attention import Attentions
+from ..backends import progress
 from ..backends.aliases import Tensor
 from ..backends.effects import Bypassed
 from ..backends.passes import placeholders
@@ -32,7 +33,7 @@ from ..variables import creation
 from ..variables.captures import Captures
 from ..variables.structure import Structure, walk, weights_of_slots
 from ..variables.variable import bytes_of, dtype_of, is_sharded, set_cell, shape_of
-from .compiler import Given, batch_of
+from .compiler import Given, batch_of, has_fused_loss
 from .updates import HeldUpdates
 
 _NOWHERE = Mesh({"batch": 1})
@@ -51,7 +52,8 @@ def trace_step(
     The layers `laid_out` are marked even if they only pass on another's output. The step works
     through `parts` micro-batches.
     """
-    shortcuts = Heads(devices * parts, None), Attentions(engine)
+    shortcuts = Heads(devices * parts, has_fused_loss(model, given[0]) or None), Attentions(engine)
+    progress.doing("tracing for the plan")
     return context.retracing(lambda: _trace_once(model, given, engine, laid_out, *shortcuts, parts))
 
 

@@ -6,6 +6,7 @@ import os
 
 import jax
 
+from .. import progress
 from ..protocols import Batch
 from . import targets
 from .arrays import devices
@@ -17,6 +18,7 @@ _UNPOLISHED = {"xla_backend_optimization_level": 0, "xla_gpu_disable_gpuasm_opti
 
 
 def compiled(lowered: jax.stages.Lowered, batch: Batch) -> jax.stages.Compiled:
+    progress.compiling()
     try:
         return lowered.compile(options(batch))
     except jax.errors.JaxRuntimeError as error:

@@ -32,7 +32,7 @@ from .... import cluster
 from ....sharding import Layout, Mesh
 from ....sharding.blocks import padded_shape
 from ....sharding.schedules import StageTask
-from ... import staging
+from ... import progress, staging
 from ...aliases import Function, Tree
 from ...blocks import Blocks
 from ...protocols import Batch, Input, Listing, Program, PureStep, Spec
@@ -59,6 +59,7 @@ def compile_step(
         stages = batch.stages or staging.Staging(
             batch.mesh, batch.axes, step.cells, 1, is_pipelined=True, has_tags=False
         )
+        progress.doing(f"comparing {len(blocks.layers)} blocks")
         with contextlib.suppress(LittleToShare):
             return Pipeline(step, dataclasses.replace(batch, stages=stages), precision, blocks)
     if batch.stages:
