@@ -12,7 +12,7 @@ from jax.extend import source_info_util
 from jax.extend.core import Literal, Primitive, jaxpr_as_fun, jaxprs_in_params
 from jax.interpreters import ad, batching, mlir
 
-from ..passes import placeholders, remat
+from ..passes import placeholders, remat, tags
 from ..passes.graph import Note
 from ..xla.arrays import devices
 
@@ -52,9 +52,14 @@ def evaluate(graph: Any, arguments: Sequence[Any]) -> list[Any]:
         )
         for equation in jaxpr.eqns
     ]
-    barrier, is_accelerator = jax.lax.optimization_barrier, devices()[0].platform != "cpu"
-    remat.run(steps, values, _in_its_scope, barrier, in_turn=True, limits_prefetch=is_accelerator)
+    is_accelerator = devices()[0].platform != "cpu"
+    remat.run(steps, values, _in_its_scope, _barrier, in_turn=True, limits_prefetch=is_accelerator)
     return [v.val if isinstance(v, Literal) else values[v] for v in jaxpr.outvars]
+
+
+def _barrier(arrays: list[Any]) -> list[Any]:
+    with jax.named_scope(tags.ORDERS):
+        return jax.lax.optimization_barrier(arrays)
 
 
 def _hides_marks(equation: Any) -> bool:

@@ -18,12 +18,14 @@ ROWS_APART = "kd_rows_apart"
 # On a maximum over rows that only says how much work may be skipped, so a micro-batch may
 # use its own maximum.
 ONLY_SKIPS = "kd_only_skips"
+# On a barrier that only orders work to save memory, and that no number depends on.
+ORDERS = "kd_orders"
 
 _TAG = re.compile(r"kd_site(\d+)")
 _LAYER = re.compile(r"kd_layer(\d+)")
 _CALL = re.compile(r"kd_call(\d+)")
 _PART = re.compile(r"kd_part(\d+)")
-_ANY = re.compile(f"kd_(?:layer|call|site|part)\\d+|{ROWS_APART}|{ONLY_SKIPS}")
+_ANY = re.compile(f"kd_(?:layer|call|site|part)\\d+|{ROWS_APART}|{ONLY_SKIPS}|{ORDERS}")
 _known: list[Devices] = []
 
 

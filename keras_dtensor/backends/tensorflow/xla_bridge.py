@@ -43,7 +43,8 @@ class XlaFunctionalizer(Functionalizer):
             return super()._apply(op, inputs, wanted)
 
     def barrier(self, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
-        return _compat.optimization_barrier(tensors)
+        with tf.name_scope(tags.ORDERS):
+            return _compat.optimization_barrier(tensors)
 
 
 def compile_step(step: PureStep, batch: Batch) -> Program:

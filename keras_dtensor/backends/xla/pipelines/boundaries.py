@@ -7,9 +7,11 @@ import dataclasses
 import itertools
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 
+from ...passes import tags
 from .. import arrays
 from ..micro_batches.reading import BARRIER, Block, Op
 from .layouts import CONSTRAINTS, axes_of
+from .locating import scope_of
 from .nodes import Group, Item, Node
 
 # The ops that XLA would fuse into their users, and compute again for each.
@@ -122,10 +124,10 @@ def recomputed(group: Group, makers: Mapping[Item, Node]) -> list[Node]:
 
 
 def barriers(block: Block) -> dict[object, list[Op]]:
-    """Return the parts of each barrier, one for each operand."""
+    """Return the parts, one for each operand, of each barrier that only orders work."""
     found = collections.defaultdict(list)
     for op in block.ops:
-        if op.name == BARRIER:
+        if op.name == BARRIER and tags.ORDERS in scope_of(op):
             found[op.group].append(op)
     return found
 
@@ -142,7 +144,7 @@ def idle_barriers(
     after: set[Node | None] = set()
     before: set[Node | None] = set()
     for node in group.nodes:
-        if node.op and node.op.name == BARRIER:
+        if node.op and node.op.group in every:
             here[node.op.group].append(node)
         if _is_product(node) or not after.isdisjoint(map(makers.get, node.inputs)):
             after.add(node)
@@ -151,8 +153,8 @@ def idle_barriers(
             before.update(map(makers.get, node.inputs))
     idle: set[Op] = set()
     for key, nodes in here.items():
-        whole, own = every.get(key, ()), {node.op for node in nodes if node.op}
-        if len(own) < len(whole):
+        whole, own = every[key], {node.op for node in nodes if node.op}
+        if len(own) < len(whole) or group.block >= 0:
             has_first = any(node.op is whole[0] and node in after for node in nodes)
             if len(own) == 1 or not has_first or before.isdisjoint(nodes):
                 idle |= own

@@ -359,11 +359,13 @@ class Builder:
         outputs = list(map(placed, group.outputs + group.totals))
         place = self._stages.number_of(mesh), group.section, group.level, group.micro_batch
         name = "stage_" + "_".join(map(str, (*place, task.taken, group.part)))
-        key = module, mesh, *map(tuple, (inputs, outputs, donated))
-        if (program := self._step.programs.get(key)) is None:
-            program = self._step.programs[key] = StageProgram(
+        alike = self._step.programs.setdefault((module, mesh, tuple(donated)), [])
+        program = next((one for one in alike if one.has_layouts(inputs, outputs)), None)
+        if program is None:
+            program = StageProgram(
                 self._step, module, mesh, inputs, outputs, donated, len(group.totals), name
             )
+            alike.append(program)
         self._made |= zip(((x, task.taken) for x in group.outputs), program.outputs, strict=False)
         return program
 

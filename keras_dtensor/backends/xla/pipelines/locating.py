@@ -190,6 +190,10 @@ class Locations:
         # A block's random bits and loops are too costly to make again in its backward pass.
         if self.blocks and (op.name in _RANDOM or op.blocks) and self.block_of(op) is not None:
             return False
+        # Blocks would differ in which part of a stack, such as of their losses, each takes.
+        is_part = op.name == "slice" and not any(origin.is_stored for origin in given)
+        if self.blocks and is_part and self.block_of(op) is None:
+            return False
         # Without a pipeline to keep busy, an op runs where the user placed it.
         if not self._stages.is_pipelined and (of_batch or given) and any(_tags(op)):
             return False

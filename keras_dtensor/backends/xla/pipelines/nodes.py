@@ -80,11 +80,14 @@ class Group:
         return self.section % 2 == 1
 
 
-def levels_of(nodes: Sequence[Node], place: Callable[[Node], Hashable]) -> dict[Node, int]:
+def levels_of(
+    nodes: Sequence[Node], place: Callable[[Node], Hashable], sends_scalars_early: bool = False
+) -> dict[Node, int]:
     """Give each node a level above the levels of its dependencies in other places.
 
     A node runs as late as its users allow, so a value that only the backward pass reads is computed
-    there. There are no more levels than the longest path through the places needs.
+    there. There are no more levels than the longest path through the places needs. With
+    `sends_scalars_early`, a scalar for another place, such as a block's own loss, does not wait.
     """
     numbers: dict[Hashable, int] = {}
     places = {node: numbers.setdefault(place(node), len(numbers)) for node in nodes}
@@ -104,6 +107,9 @@ def levels_of(nodes: Sequence[Node], place: Callable[[Node], Hashable]) -> dict[
         bounds: Iterable[float] = (found[x] - (places[x] != own) for x in users[node])
         latest = min(bounds, default=math.inf)
         fits = [level for level in levels[own] if first <= level <= latest]
-        found[node] = (max if users[node] else choose_for_result)(fits, default=first)
+        waits = bool(users[node])
+        if sends_scalars_early and all(x.value.size == 1 for x in node.outputs):
+            waits = any(places[x] == own for x in users[node])
+        found[node] = (max if waits else choose_for_result)(fits, default=first)
         levels[own].add(found[node])
     return found

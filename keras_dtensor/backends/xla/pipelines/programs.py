@@ -20,6 +20,7 @@ from jax.interpreters import mlir
 
 from .... import cluster
 from ....sharding import Mesh
+from ....sharding.layout import names_in
 from ...blocks import Blocks
 from ...protocols import Batch, Sent, Spec
 from .. import _compat, arrays, constraints, debugging, hlo, settings, targets
@@ -58,9 +59,9 @@ class LoweredStep:
         self.meshes = [op for op in every if op.name == "sdy.mesh"]
         with self.module.context:
             self._dtypes = {str(mlir.dtype_to_ir_type(np.dtype(x))): np.dtype(x) for x in _DTYPES}
-        # One module for each digest, and one program for each module, mesh and set of layouts.
+        # One module for each digest, and the programs for each module, mesh and set of donations.
         self.modules: dict[str, StageModule] = {}
-        self.programs: dict[Hashable, StageProgram] = {}
+        self.programs: dict[Hashable, list[StageProgram]] = {}
         # For devices that only compile, stages with the same ops share one program.
         self.alike: dict[object, jax.stages.Compiled] = {}
 
@@ -172,6 +173,14 @@ def is_here(mesh: Mesh) -> bool:
     return cluster.rank() in arrays.owners(mesh)
 
 
+def _splits(sharding: jax.sharding.Sharding | None, mesh: Mesh) -> Hashable:
+    """Return a key for a sharding that depends neither on its devices nor on how it is spelled."""
+    if not isinstance(sharding, jax.sharding.NamedSharding):
+        return sharding
+    pairs = enumerate(sharding.spec)
+    return tuple((d, name) for d, axis in pairs for name in names_in(axis) if mesh.shape[name] > 1)
+
+
 class StageProgram:
     """One group's compiled program. The last `totals` of its inputs and outputs are accumulators.
 
@@ -198,7 +207,7 @@ class StageProgram:
         self._totals = self.inputs[len(inputs) - totals :]
         key = None
         if targets.current.get():
-            specs = tuple(getattr(x, "spec", x) for x in (*inputs, *outputs))
+            specs = tuple(_splits(x, mesh) for x in (*inputs, *outputs))
             key = module.digest, mesh.sizes, specs, frozenset(self.donated)
         self.is_copy = key in step.alike
         self.compiled = step.alike.get(key) or self._compile(step, module, outputs)
@@ -234,6 +243,15 @@ class StageProgram:
         batch = dataclasses.replace(step.batch, mesh=self._mesh)
         constraints.apply(lowered, batch, self.inputs)
         return settings.compiled(lowered, batch)
+
+    def has_layouts(
+        self,
+        inputs: Sequence[jax.sharding.Sharding],
+        outputs: Sequence[jax.sharding.Sharding | None],
+    ) -> bool:
+        """Whether the program takes and gives its arrays so. An output with None may be any way."""
+        pairs = zip([*self.inputs, *self.outputs], [*inputs, *outputs], strict=True)
+        return all(to is None or x.sharding.is_equivalent_to(to, x.ndim) for x, to in pairs)
 
     def _here(self, chosen: jax.sharding.Sharding) -> jax.sharding.Sharding:
         """Move a sharding to this program's mesh, if it was compiled for another stage's."""

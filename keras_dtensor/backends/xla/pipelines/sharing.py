@@ -53,7 +53,7 @@ def parts(group: Group) -> list[Group]:
     """Cut a group by its nodes' blocks. Parts in a row that are not repeated stay together."""
     if not isinstance(group.mesh, Mesh):
         return [group]
-    levels = levels_of(group.nodes, lambda node: node.block)
+    levels = levels_of(group.nodes, lambda node: node.block, sends_scalars_early=True)
     nodes = sorted(group.nodes, key=lambda node: (levels[node], node.block))
     runs = itertools.groupby(nodes, lambda x: (levels[x], x.block) if x.block >= 0 else None)
     found = []
