@@ -134,12 +134,12 @@ def _runs(calls: Sequence[Call]) -> Iterator[_Run]:
         return
     start, stop, period = found
     run = _Run([*(call.number for call in calls[start:stop:period]), calls[stop - 1].end])
-    inner = [own for call in calls[start:stop] for own in _runs(call.inner)]
-    # What repeats here may be a whole model that the step calls several times.
-    deep = [own for own in inner if own.repeats >= LEAST_BLOCKS]
+    deep = []
+    if run.repeats < LEAST_BLOCKS:  # this may be a whole model that the step calls several times
+        inner = (own for at in range(start, stop, period) for own in _runs(calls[at : at + period]))
+        deep = [own for own in inner if own.repeats > run.repeats]
     yield from _runs(calls[:start])
-    is_model = run.repeats < LEAST_BLOCKS or period == 1
-    yield from deep if is_model and 4 * sum(own.calls for own in deep) > 3 * run.calls else [run]
+    yield from deep if 2 * sum(own.calls for own in deep) > run.calls else [run]
     yield from _runs(calls[stop:])
 
 

@@ -29,7 +29,7 @@ def compiled(monkeypatch):
 
     made, stock = [], settings.compiled
     monkeypatch.setattr(sharing, "LEAST_OPS", 0)
-    monkeypatch.setattr(sharing, "LEAST_BYTES", {"cpu": 0})
+    monkeypatch.setattr(sharing, "LEAST_SECONDS", 0)
     monkeypatch.setattr(settings, "compiled", lambda *args: made.append(1) or stock(*args))
     return made
 
@@ -214,6 +214,7 @@ def test_verify_finds_blocks_that_share_wrongly(compiled, monkeypatch):
     [
         ("eabababababab" + "h", (), "-001122334455-"),
         ("eaaaaah", (), ""),
+        ("eaaah" * 2, (), "-012--456-"),
         ("eaaabbbh", (), "-012345-"),
         ("e" + "a" * 12 + "h", range(2, 13, 2), "-001122334455-"),
     ],

@@ -23,7 +23,8 @@ from ..debugging import ON_ONE_DEVICE
 from ..micro_batches.reading import BARRIER, BRANCHES, WHILE, Block, Op, Value
 from ..micro_batches.slicing import integer
 
-_RANDOM = "xor", "rng_bit_generator"
+# Random bits are made of the first two.
+_COSTLY = "xor", "rng_bit_generator", "scatter", "sort"
 
 
 class Origin(NamedTuple):
@@ -187,8 +188,8 @@ class Locations:
         are_arrays = all(isinstance(x.type, ir.RankedTensorType) for x in op.outputs)
         if op.name == BARRIER or not are_arrays:
             return True
-        # A block's random bits and loops are too costly to make again in its backward pass.
-        if self.blocks and (op.name in _RANDOM or op.blocks) and self.block_of(op) is not None:
+        # These and a block's loops are not worth making again in another of its programs.
+        if self.blocks and (op.name in _COSTLY or op.blocks) and self.block_of(op) is not None:
             return False
         # Blocks would differ in which part of a stack, such as of their losses, each takes.
         is_part = op.name == "slice" and not any(origin.is_stored for origin in given)

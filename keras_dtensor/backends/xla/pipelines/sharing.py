@@ -19,12 +19,12 @@ from ..micro_batches.reading import Op
 from .locating import Locations, bytes_of, scope_of
 from .nodes import NO_BLOCK, Group, Item, Node, levels_of
 
-# Sharing must spare the compiler this many ops, which is a few seconds, and this share of them.
-LEAST_OPS, LEAST_SHARE = 3000, 0.25
-# What the ops of a block's program must read and write on one device, on average. It then runs for
-# longer than the host needs to start the next one.
-LEAST_BYTES = {"cpu": 2**23}
-LEAST_BYTES_ON_ACCELERATORS = 2**30
+# Sharing must spare the compiler this many ops, which is a second or two, and this share of them.
+LEAST_OPS, LEAST_SHARE = 2000, 0.25
+# A block's program must run for this long on average, or the devices would wait for the host.
+LEAST_SECONDS = 3e-4
+# A rough time for each op, and for each byte that it reads or writes before any fusion.
+_ON_CPUS, _ON_ACCELERATORS = (1.5e-6, 5e-11), (0.0, 3e-13)
 
 
 class LittleToShare(Exception):
@@ -70,16 +70,14 @@ def require_work(groups: Sequence[Group], can_pass: Callable[[Any], bool], cut: 
     passed = {x.value.type for group in groups for x in (*group.outputs, *group.totals)}
     if not repeated or not all(map(can_pass, passed)):
         raise LittleToShare
-    least = LEAST_BYTES.get(arrays.devices()[0].platform, LEAST_BYTES_ON_ACCELERATORS)
-    moved = 0.0
+    per_op, per_byte = _ON_CPUS if arrays.devices()[0].platform == "cpu" else _ON_ACCELERATORS
+    seconds, share = 0.0, cut.step / cut.chunks
     for group in repeated:
         assert isinstance(group.mesh, Mesh)
         items = (x for node in group.nodes for x in (*node.inputs, *node.outputs))
-        share = cut.step / cut.chunks
-        moved += (
-            sum(bytes_of(x.value) * (share if x.placement else 1) for x in items) / group.mesh.size
-        )
-        if moved >= least * len(repeated):
+        moved = sum(bytes_of(x.value) * (share if x.placement else 1) for x in items)
+        seconds += per_op * len(group.nodes) + per_byte * moved / group.mesh.size
+        if seconds >= LEAST_SECONDS * len(repeated):
             return
     raise LittleToShare
 
