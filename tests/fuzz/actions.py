@@ -14,6 +14,7 @@ import pytest
 import keras_dtensor as kd
 from keras_dtensor import attention, cluster
 from keras_dtensor.backends.xla.micro_batches import schedule
+from keras_dtensor.backends.xla.pipelines import sharing
 
 from ..attention import kernels
 from ..support import ON_TENSORFLOW
@@ -251,6 +252,10 @@ def _settings(case: Case):
         if any("in_blocks" in part.tags for part in models.parts_of(case.net)):
             stack.enter_context(mock.patch.object(attention, "LONG", models.LENGTH))
             stack.enter_context(mock.patch.object(attention.blocks, "SMALLEST_BLOCK", 3))
+        # Alike blocks share programs however small they are, and are updated in place.
+        if any("deep" in part.tags for part in models.parts_of(case.net)):
+            least = dict.fromkeys(("LEAST_OPS", "LEAST_SHARE", "LEAST_SECONDS", "LEAST_DONATED"), 0)
+            stack.enter_context(mock.patch.multiple(sharing, **least))
         # Dependencies across examples would be refused. With enough passes they are exact.
         if any("across_examples" in part.tags for part in models.parts_of(case.net)):
             stack.enter_context(mock.patch.object(schedule, "MAX_COSTLY_PASSES", 99))
