@@ -71,6 +71,27 @@ class Tied(Masked):
 
 
 @registered
+class Residual(Masked):
+    """A block that may differ from its neighbours in a Python number, or in a dropout's seed."""
+
+    def __init__(self, scale, seed=None, **kwargs):
+        super().__init__(**kwargs)
+        self.scale, self.seed = scale, seed
+        self.dropout = None if seed is None else keras.layers.Dropout(0.3, seed=seed)
+
+    def build(self, input_shape):
+        self.dense = keras.layers.Dense(input_shape[-1], "tanh", kernel_initializer=Drawn())
+        self.dense.build(input_shape)
+
+    def call(self, x, training=False):
+        own = self.dense(x)
+        return x + self.scale * (self.dropout(own, training=training) if self.dropout else own)
+
+    def get_config(self):
+        return super().get_config() | {"scale": self.scale, "seed": self.seed}
+
+
+@registered
 class BiasedAttention(Masked):
     """Causal, with a trained bias for each head and pair of places, or for each head and key."""
 

@@ -20,6 +20,7 @@ from .layers import (
     DenseEmbedding,
     Drawn,
     Penalty,
+    Residual,
     Tied,
     registered,
 )
@@ -91,6 +92,26 @@ def annotated(m):
 def feed_forward(m):
     norm = layers.LayerNormalization(epsilon=0.1, name=f"{m.name}_norm")
     return [norm, m.dense("_up", 12, "gelu"), m.dense("_down", activation=None)]
+
+
+def almost_alike(m):
+    """One block has a number of its own, and one is frozen."""
+    scales = 0.3, 0.3, 0.3, 0.301, 0.3, 0.3, 0.3
+    return [Residual(x, name=f"{m.name}_{n}", trainable=n != 5) for n, x in enumerate(scales)]
+
+
+def alternating_windows(m):
+    more = {"kernel_initializer": Drawn(), "use_bias": False}
+    return [
+        layers.GroupQueryAttention(2, 2, 1, sliding_window=2 + n % 2, name=f"{m.name}_{n}", **more)
+        for n in range(6)
+    ]
+
+
+def attending(parts, x):
+    for layer in parts:
+        x = x + 0.3 * layer(x, x, use_causal_mask=True)
+    return x
 
 
 def bidirectional(m):
@@ -188,6 +209,13 @@ BLOCKS = {
     "mirrored_attention": Part(
         mirrored(lambda m: [BiasedAttention(True, name=m.name)]), tags=("view", "in_blocks")
     ),
+    "almost_alike": Part(almost_alike, tags=("deep",)),
+    "one_block_twice": Part(almost_alike, lambda parts, x: chain([*parts, parts[1]], x), ("deep",)),
+    "own_seeds": Part(
+        lambda m: [Residual(0.3, n, name=f"{m.name}_{n}") for n in range(6)],
+        tags=("deep", "random"),
+    ),
+    "alternating_windows": Part(alternating_windows, attending, ("deep", "in_blocks")),
     "lstm": Part(lambda m: [m.recurrent(layers.LSTM)], tags=("recurrent",)),
     "bidirectional": Part(bidirectional, tags=("recurrent",)),
     "stateful_rnn": Part(lambda m: [m.recurrent(layers.SimpleRNN, stateful=True)]),

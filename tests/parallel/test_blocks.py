@@ -1,5 +1,7 @@
 """Alike blocks share their programs, and the numbers stay those of one device."""
 
+import re
+
 import keras
 import pytest
 from keras import layers
@@ -107,7 +109,8 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_training_equals_one_device(compiled, name):
+def test_training_equals_one_device(compiled, name, monkeypatch):
+    monkeypatch.setattr("keras_dtensor.backends.xla.pipelines.sharing.LEAST_DONATED", 0)
     model = assert_fits_like_stock(*CASES[name], *DATA, batch_size=8, tolerance=2e-5)
     assert max(map(len, shared_by(model))) >= 4
 
@@ -137,7 +140,7 @@ def test_a_deeper_model_compiles_no_more_and_reports_the_whole_step(compiled, mo
 
     (few, _), (many, plan) = step(DEPTH), step(2 * DEPTH)
     assert 2 < few == many < 2 * DEPTH
-    assert "2 programs for block_0..11 (12 times)" in plan.summary()
+    assert re.search(r"programs? for block_0\.\.11 \(12 times\)", plan.summary())
     monkeypatch.setattr(Calls, "blocks", lambda self: Blocks())
     count, uncut = step(2 * DEPTH)
     assert count == 1 and not uncut.compiled.shared
@@ -194,6 +197,31 @@ def test_a_step_that_fails_its_check_changes_no_block(compiled):
         model.train_on_batch(DATA[1] + 3, DATA[0])
     assert shared_by(model)
     assert_close(model.get_weights(), before, 0)
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_program_that_cannot_start_leaves_no_half_updated_model(compiled, monkeypatch, in_place):
+    from keras_dtensor.backends.xla.pipelines import actions, sharing
+
+    def start(action, values):
+        if action.part == 2 * DEPTH:
+            raise MemoryError
+        return stock(action, values)
+
+    if in_place:
+        monkeypatch.setattr(sharing, "LEAST_DONATED", 0)
+    model, stock = kd.distribute(deep(optimizer="sgd"), kd.FullySharded()), actions.Run.start
+    model.train_on_batch(*DATA)
+    before = model.get_weights()
+    monkeypatch.setattr(actions.Run, "start", start)
+    with pytest.raises(MemoryError) as raised:
+        model.train_on_batch(*DATA)
+    if in_place:
+        assert "state is lost" in raised.value.__notes__[0]
+        with pytest.raises(RuntimeError, match="deleted"):
+            model.get_weights()
+    else:
+        assert_close(model.get_weights(), before, 0)
 
 
 def test_verify_finds_blocks_that_share_wrongly(compiled, monkeypatch):

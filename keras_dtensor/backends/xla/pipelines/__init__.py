@@ -1,4 +1,4 @@
-"""Pipeline parallelism: cuts a step into one-mesh programs, and runs them on the 1F1B schedule.
+"""Cuts a step into one-mesh programs, for pipeline parallelism and for repeated blocks.
 
 As in GPipe, the model is cut into stages and the batch into micro-batches, so that each stage works
 on another micro-batch. In 1F1B, a stage alternates one forward and one backward pass, which bounds
@@ -6,12 +6,15 @@ the activations that it holds. The time that stages wait while the pipeline fill
 bubble. Interleaving, as in Megatron-LM, shrinks it: each mesh runs several virtual stages.
 
 This is the one way in which XLA's steps are cut. Placements without micro-batches are a pipeline of
-one micro-batch. The step is lowered to StableHLO as if one mesh held it all, and then:
+one micro-batch, and a deep model on one mesh is a pipeline of one stage. The step is lowered to
+StableHLO as if one mesh held it all, and then:
 
 1. `locating` gives each op a mesh, by its layer's tag or by its inputs.
 2. `micro_batches.schedule` decides which ops run for each micro-batch, and which run once.
-3. `grouping` gathers the ops into groups, and `programs` compiles each group for its mesh.
-4. `building` orders the programs, and the sends and receives between them, as a list of `actions`.
+3. `grouping` gathers the ops into groups. Where blocks repeat, `sharing` cuts each group by block,
+   `boundaries` mends the cuts, and `canonical` sorts the ops so that alike groups read the same.
+4. `programs` compiles each group for its mesh, once for all those with the same text and layouts.
+5. `building` orders the programs, and the sends and receives between them, as a list of `actions`.
 
 No op is changed, so the numbers are those of the uncut step.
 """
@@ -22,7 +25,7 @@ import collections
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 import numpy as np
@@ -65,6 +68,20 @@ def compile_step(
     if batch.stages:
         return Pipeline(step, batch, precision, Blocks())
     return executor.XlaProgram(step, batch, precision)
+
+
+@contextlib.contextmanager
+def _noting_losses(stores: Sequence[XlaStore | None]) -> Iterator[None]:
+    """Add to an error whether the programs before it had updated any of `stores` in place."""
+    try:
+        yield
+    except Exception as error:
+        if any(store and store.array.is_deleted() for store in stores):
+            error.add_note(
+                "The step failed after it had begun to update the model, whose state is lost. "
+                "Restore a checkpoint."
+            )
+        raise
 
 
 class Pipeline(Program):
@@ -192,7 +209,7 @@ class Pipeline(Program):
         stores = [x.store(XlaStore) if is_here(x.layout.mesh) else None for x in self._state]
         hosts.order.wait(self)
         count = len(self._changed)
-        with self._precision():
+        with self._precision(), _noting_losses(stores[:count]):
             for number, (key, cell, store) in enumerate(
                 zip(self.action_list.arguments, self._state, stores, strict=False)
             ):

@@ -129,6 +129,7 @@ class Builder:
         if found.blocks:
             for group in (group for group in self._groups if isinstance(group.mesh, Mesh)):
                 self._put_results_first(group)
+            sharing.require_arrays(self._groups, step.can_pass)
             if is_outermost:
                 self._require_sharing()
         self._layouts = self._lay_out()
@@ -153,7 +154,7 @@ class Builder:
     def _require_sharing(self) -> None:
         """Raise `LittleToShare`, before anything is compiled, unless enough groups are alike."""
         groups = [group for group in self._groups if isinstance(group.mesh, Mesh)]
-        sharing.require_work(groups, self._step.can_pass, self._schedule.cut)
+        sharing.require_work(groups, self._schedule.cut)
         whole, taken = self._schedule.cut.chunks, self._micro_batches()[0][1]
         sharing.require_alike(
             {x: self._module(x, taken if x.is_in_pass else whole).digest for x in groups}
@@ -351,10 +352,11 @@ class Builder:
         ]
         replaced = {_replaced(self._targets, x) for x in group.outputs}
         spare = {self._arguments[n] for n in replaced if n is not None}.intersection(last_read)
+        least = sharing.LEAST_DONATED if self._found.blocks else 0
         donated = [
             position
             for position, item in enumerate(group.inputs)
-            if item in spare and self._layouts[item].mesh == mesh
+            if item in spare and self._layouts[item].mesh == mesh and bytes_of(item.value) >= least
         ]
         outputs = list(map(placed, group.outputs + group.totals))
         place = self._stages.number_of(mesh), group.section, group.level, group.micro_batch

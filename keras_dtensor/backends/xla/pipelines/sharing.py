@@ -25,6 +25,9 @@ LEAST_OPS, LEAST_SHARE = 2000, 0.25
 LEAST_SECONDS = 3e-4
 # A rough time for each op, and for each byte that it reads or writes before any fusion.
 _ON_CPUS, _ON_ACCELERATORS = (1.5e-6, 5e-11), (0.0, 3e-13)
+# State of fewer bytes is not updated in place. So what the forward pass changes, such as a seed or
+# a moving average, is still there if a later program can't be started.
+LEAST_DONATED = 2**16
 
 
 class LittleToShare(Exception):
@@ -64,12 +67,16 @@ def parts(group: Group) -> list[Group]:
     return found
 
 
-def require_work(groups: Sequence[Group], can_pass: Callable[[Any], bool], cut: Cut) -> None:
-    """Raise `LittleToShare` if the blocks' programs would be too short, or can't be joined."""
-    repeated = [group for group in groups if group.block >= 0]
+def require_arrays(groups: Sequence[Group], can_pass: Callable[[Any], bool]) -> None:
+    """Raise `LittleToShare` if a cut falls on a value that no program can give to another."""
     passed = {x.value.type for group in groups for x in (*group.outputs, *group.totals)}
-    if not repeated or not all(map(can_pass, passed)):
+    if not all(map(can_pass, passed)):
         raise LittleToShare
+
+
+def require_work(groups: Sequence[Group], cut: Cut) -> None:
+    """Raise `LittleToShare` if the blocks' programs would be too short."""
+    repeated = [group for group in groups if group.block >= 0]
     per_op, per_byte = _ON_CPUS if arrays.devices()[0].platform == "cpu" else _ON_ACCELERATORS
     seconds, share = 0.0, cut.step / cut.chunks
     for group in repeated:
