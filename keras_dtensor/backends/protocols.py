@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol
 
 import keras
@@ -181,6 +182,8 @@ class Listing(NamedTuple):
     turns: Sequence[StageTask] = ()
     # For each program that several blocks run: the number of each block's first layer.
     shared: Sequence[Sequence[int]] = ()
+    # By such a program's name and a layer that its text names: the layer of each of its runs.
+    stands_for: Mapping[tuple[str, int], Sequence[int]] = MappingProxyType({})
 
 
 class Program(Protocol):

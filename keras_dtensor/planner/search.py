@@ -29,8 +29,7 @@ class Search:
     def __init__(self, problem: Problem, grids: Sequence[Grid], profile: DeviceProfile) -> None:
         self._problem, self._grids, self._profile = problem, grids, profile
         self._ops = dataflow.live_ops(problem)
-        self._nodes = self._follow(())
-        self._steps: dict[tuple[str, ...], Folded] = {(): fold(problem, self._nodes)}
+        self._steps: dict[tuple[str, ...], Folded] = {}
 
     def best(self, objective: str, limit: float, limits: Limits | None = None) -> Solution | None:
         """The cheapest solution within the memory `limit`, or None if nothing fits.
@@ -69,6 +68,10 @@ class Search:
         return min(filter(None, found), key=lambda solution: solution.cost)
 
     @functools.cached_property
+    def _nodes(self) -> list[dataflow.Node]:
+        return self._follow(())
+
+    @functools.cached_property
     def _recomputations(self) -> list[tuple[str, ...]]:
         return recomputing.choices(self._nodes)
 
@@ -77,6 +80,6 @@ class Search:
 
     def _program(self, grid: Grid, objective: str, limit: float, remat: tuple[str, ...]) -> Program:
         if remat not in self._steps:
-            self._steps[remat] = fold(self._problem, self._follow(remat))
+            self._steps[remat] = fold(self._problem, self._follow(remat) if remat else self._nodes)
         options = Options(self._problem, self._steps[remat], grid, self._profile.reduce_scatter)
         return Program(Costs(options, self._profile), objective, limit, remat)

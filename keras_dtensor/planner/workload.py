@@ -48,7 +48,7 @@ class Work:
 
     def __init__(self, load: Workload, marks: tuple[str, ...]) -> None:
         problem = self._problem = load.problem
-        nodes = dataflow.follow(problem, load.ops, marks, False)
+        nodes = dataflow.follow(problem, load.ops, marks, False) if marks else load.nodes
         self.marks, self._count = marks, len(nodes)
         # By extent, and by whether they grow with the tokens.
         self.flops: collections.Counter[tuple[int, bool]] = collections.Counter()
@@ -198,6 +198,8 @@ class Work:
 class Workload:
     def __init__(self, problem: Problem) -> None:
         self.problem, self.ops = problem, dataflow.live_ops(problem)
+        # The step without any recomputation.
+        self.nodes = dataflow.follow(problem, self.ops, (), False)
         self.segments = Segments(problem, recomputes=False)
         self.dimensions = tensor.splits(problem, {}, 2)
         self.work = functools.cache(self._work)
@@ -227,8 +229,7 @@ class Workload:
     def _work(self, recomputes: bool) -> Work:
         marks: tuple[str, ...] = ()
         if recomputes:
-            nodes = dataflow.follow(self.problem, self.ops, (), False)
-            marks = next(reversed(recomputing.choices(nodes)), ())
+            marks = next(reversed(recomputing.choices(self.nodes)), ())
         return Work(self, marks)
 
 

@@ -74,7 +74,8 @@ class Plan(PlanRecord):
         estimate: What a step is expected to cost, if the plan was made with data. Once a step
             is compiled, it also has `compiled_memory` and `compiled_collectives`.
         compiled: That step, after a run or with `compile_for`: its `memory_bytes`,
-            `working_bytes`, `collectives`, `attention`, `context`, `experts`, `turns` and `text`.
+            `working_bytes`, `collectives`, `attention`, `context`, `experts`, `shared`, `turns` and
+            `text`.
 
     Example:
 

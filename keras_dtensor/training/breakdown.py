@@ -64,12 +64,19 @@ def of(ops: Iterable[Op], compiled: Compiled, steps: int, seconds: float) -> Bre
     attends = {call.layer for call in compiled.attention}
     by_kind, share = dict.fromkeys(KINDS, 0.0), 1 / (steps * max(len(by_device), 1))
     by_layer: dict[str, dict[str, float]] = {}
+    totals: dict[tuple[str, int | None, str], float] = collections.defaultdict(float)
     for op in itertools.chain(*by_device.values()):
-        path = NO_LAYER if op.layer is None else compiled.layers[op.layer]
-        kind = "attention" if path in attends and op.kind in ("products", "other") else op.kind
-        own = by_layer.setdefault(path, {})
-        own[kind] = own.get(kind, 0) + share * (op.end - op.start)
-        by_kind[kind] += share * (op.end - op.start)
+        totals[op.program, op.layer, op.kind] += share * (op.end - op.start)
+    stands_for = compiled.program.listing().stands_for if compiled.program.shares_blocks else {}
+    for (program, layer, own_kind), total in totals.items():
+        paths = [NO_LAYER]
+        if layer is not None:  # blocks that share a program share its time evenly
+            paths = [compiled.layers[n] for n in stands_for.get((program, layer), [layer])]
+        for path in paths:
+            is_attention = path in attends and own_kind in ("products", "other")
+            kind, own = "attention" if is_attention else own_kind, by_layer.setdefault(path, {})
+            own[kind] = own.get(kind, 0) + total / len(paths)
+            by_kind[kind] += total / len(paths)
     by_kind["waiting"] = max(seconds / steps - share * sum(map(_busy, by_device.values())), 0)
     return Breakdown(steps, seconds / steps, by_kind, by_layer)
 

@@ -80,7 +80,9 @@ class Residual(Masked):
         self.dropout = None if seed is None else keras.layers.Dropout(0.3, seed=seed)
 
     def build(self, input_shape):
-        self.dense = keras.layers.Dense(input_shape[-1], "tanh", kernel_initializer=Drawn())
+        self.dense = keras.layers.Dense(
+            input_shape[-1], "tanh", kernel_initializer=Drawn(), name="dense"
+        )
         self.dense.build(input_shape)
 
     def call(self, x, training=False):

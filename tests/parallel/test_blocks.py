@@ -224,6 +224,15 @@ def test_a_program_that_cannot_start_leaves_no_half_updated_model(compiled, monk
         assert_close(model.get_weights(), before, 0)
 
 
+@pytest.mark.engines("jax")
+def test_a_profile_has_every_blocks_layers(compiled, tmp_path):
+    profile, more = kd.callbacks.Profile(tmp_path, (2, 2)), {"distribution": kd.DataParallel()}
+    model = deep(optimizer="sgd")
+    model.fit(*DATA, 8, verbose=0, callbacks=[profile], **more)
+    times = [profile.breakdown.by_layer[f"block_{n}/up"]["products"] for n in range(DEPTH)]
+    assert shared_by(model) and 0 < times[1] == pytest.approx(times[-1])
+
+
 def test_verify_finds_blocks_that_share_wrongly(compiled, monkeypatch):
     from keras_dtensor.backends.xla.pipelines.programs import StageModule
 

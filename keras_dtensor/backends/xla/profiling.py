@@ -38,6 +38,7 @@ class Op(NamedTuple):
     end: float
     kind: str
     layer: int | None
+    program: str = ""
 
 
 @contextlib.contextmanager
@@ -67,7 +68,8 @@ def ops_in(folder: pathlib.Path, text: str) -> Iterator[Op]:
                 end = max(event.end_ns, ends.get(stats.get("_p", ""), 0))
                 device = plane.name if is_device else str(stats.get("device_ordinal"))
                 if kind:
-                    yield Op(device, event.start_ns / 1e9, end / 1e9, kind, layer)
+                    times = event.start_ns / 1e9, end / 1e9
+                    yield Op(device, *times, kind, layer, stats.get("hlo_module", ""))
 
 
 # By a program's name and an instruction's, its kind and its layer. Control flow has no kind.

@@ -82,7 +82,7 @@ def listing(action_list: ActionList) -> Listing:
     sent: dict[Mesh, list[Sent]] = collections.defaultdict(list)
     flops: collections.Counter[Mesh] = collections.Counter()
     of_text = functools.cache(arithmetic.flops)
-    shared = []
+    shared, stands_for = [], {}
     for program, own in runs.items():
         mesh, once = own[0].mesh, program.sent()
         flops[mesh] += len(own) * of_text(program.text)
@@ -93,9 +93,11 @@ def listing(action_list: ActionList) -> Listing:
         )
         firsts = sorted({run.first_layer for run in own if run.first_layer is not None})
         shared += [firsts] * (len(firsts) > 1)
+        for layer in own[-1].layers:
+            stands_for[program.name, layer] = [run.layers.get(layer, layer) for run in own]
     for mesh, one in itertools.chain(*map(sent_by, actions)):
         if mesh in sent:
             sent[mesh].append(one)
     text = "\n".join(program.text for program in runs if not program.is_copy)
     most = max(sent.values(), key=lambda own: sum(x.bytes for x in own), default=[])
-    return Listing(text, most, max(flops.values(), default=0), shared=shared)
+    return Listing(text, most, max(flops.values(), default=0), (), shared, stands_for)

@@ -158,7 +158,8 @@ class StageModule:
     @functools.cached_property
     def digest(self) -> str:
         """A hash of the ops with their types and constants, and without their layers' tags."""
-        return hashlib.sha256(str(self._module).encode()).hexdigest()
+        text = self._module.operation.get_asm(assume_verified=True)
+        return hashlib.sha256(text.encode()).hexdigest()
 
 
 def type_of(item: Item, micro_batch: MicroBatch, totals: Mapping[Item, Placement]) -> Any:
@@ -284,6 +285,11 @@ class StageProgram:
     @functools.cached_property
     def text(self) -> str:
         return self.compiled.as_text() or ""
+
+    @property
+    def name(self) -> str:
+        """The name that the program's text and a profiler's trace give it."""
+        return f"jit_{self._name}"
 
     def sent(self) -> list[Sent]:
         return list(hlo.collectives(self.text, self._mesh))
