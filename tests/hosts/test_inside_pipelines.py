@@ -8,6 +8,7 @@ import keras_dtensor as kd
 from keras_dtensor.backends.storage import transfer
 
 from ..conformance.test_memory_savers import QUIET, language_model
+from ..parallel.test_blocks import DATA, clipped
 from ..parallel.test_pipeline import IDS, X, Y, chain
 from ..scope.models import assert_trains_alike, dense, on, twins
 from ..support import assert_close, assert_fits_alike, assert_same_state
@@ -32,6 +33,14 @@ def test_stages_in_two_processes_train_predict_and_restore(engine, shared_path, 
     other = kd.distribute(chain(), kd.FullySharded())
     kd.restore(other, shared_path)
     assert_same_state(other, reference)
+
+
+@pytest.mark.engines("jax", "tf-xla")
+def test_alike_blocks_share_programs_in_every_process(monkeypatch):
+    for name in "LEAST_OPS", "LEAST_SECONDS", "LEAST_DONATED":
+        monkeypatch.setattr(f"keras_dtensor.backends.xla.pipelines.sharing.{name}", 0)
+    model, _ = assert_fits_alike(clipped, kd.FullySharded(remat=True), *DATA, batch_size=8)
+    assert kd.plan(model).compiled.shared
 
 
 def test_interleaved_stages_share_a_table():

@@ -204,6 +204,7 @@ class Pipeline(Program):
 
     def _run(self, values: Values, batch: Sequence[Input]) -> list[jax.Array]:
         """Start one step, put the new state in the cells, and return the outputs."""
+        debugging.require_jit()
         if len(self._in_flight) == executor.STEPS_IN_FLIGHT:
             jax.block_until_ready(self._in_flight.popleft())
         stores = [x.store(XlaStore) if is_here(x.layout.mesh) else None for x in self._state]

@@ -97,7 +97,8 @@ def recomputed(group: Group, makers: Mapping[Item, Node]) -> list[Node]:
 
     The forward pass of a block then keeps what it would keep in one program.
     """
-    inputs, again = set(group.inputs), {}
+    inputs, about = set(group.inputs), (group.section, group.block)
+    again: dict[Node, None] = {}
 
     def nodes_for(item: Item, size: int, depth: int) -> list[Node] | None:
         node = makers[item]
@@ -116,7 +117,6 @@ def recomputed(group: Group, makers: Mapping[Item, Node]) -> list[Node]:
             found += more
         return found
 
-    about = group.section, group.block
     for item in sorted((x for x in group.inputs if x in makers), key=lambda x: makers[x].number):
         if item.copy is None:
             again |= dict.fromkeys(nodes_for(item, item.value.size, _DEPTH) or ())

@@ -34,11 +34,10 @@ def sort(group: Group, makers: Mapping[Item, Node]) -> None:
             together[node.op.group].append(node)
     units = {node: members for members in together.values() for node in members}
     effects = [node for node in group.nodes if node.op and node.op.has_effect]
-    used = {source for given in sources.values() for source in given}
+    used = {source for its in sources.values() for source in its}
     ends = sorted((node for node in group.nodes if node not in used), key=hashes.__getitem__)
-    for given in sources.values():
-        given[:] = (source for source in given if source in own)
-    group.nodes = list(_depth_first([*effects, *ends], sources, units))
+    inner = {node: [x for x in its if x and x in own] for node, its in sources.items()}
+    group.nodes = list(_depth_first([*effects, *ends], inner, units))
 
     read = (group.prefetched.get(x, x) for node in group.nodes for x in node.inputs)
     group.inputs = list(filter(set(group.inputs).__contains__, dict.fromkeys(read)))

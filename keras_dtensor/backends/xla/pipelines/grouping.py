@@ -139,7 +139,8 @@ class Grouping:
 
     def _complete(self, group: Group, nodes: Sequence[Node]) -> None:
         """Set a group's nodes to these and the floating ones behind them, and set its inputs."""
-        own, inputs = set(nodes), {}
+        own = set(nodes)
+        inputs: dict[Item, None] = {}
         waiting = [item for node in nodes for item in node.inputs]
         while waiting:
             item = waiting.pop()

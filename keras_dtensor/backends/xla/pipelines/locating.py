@@ -19,6 +19,7 @@ from ....sharding import Mesh
 from ....sharding.sites import Devices
 from ... import staging
 from ...passes import tags
+from ..constraints import CONSTRAINT_TARGET
 from ..debugging import ON_ONE_DEVICE
 from ..micro_batches.reading import BARRIER, BRANCHES, WHILE, Block, Op, Value
 from ..micro_batches.slicing import integer
@@ -141,11 +142,11 @@ class Locations:
     def _updates_blocks(self, op: Op) -> bool:
         """Whether a branch is an update of many weights, such as loss scaling may skip.
 
-        All its cases may then run, since they are cheap, and end whatever their inputs are.
+        All its cases may then run, since they are cheap.
         """
         if not self.blocks or op.has_effect or op.has_product or self.block_of(op) is not None:
             return False
-        return len(op.outputs) >= len(set(self.blocks.values())) and not _has_loop(op)
+        return len(op.outputs) >= len(set(self.blocks.values())) and _is_harmless(op)
 
     def _open(self, op: Op) -> None:
         """Inline a branch: all its cases run, and a `select` picks each result on its own mesh."""
@@ -183,7 +184,7 @@ class Locations:
 
     def _floats(self, op: Op, given: Sequence[Origin], of_batch: bool) -> bool:
         """Whether each program that needs the op's results should compute them itself."""
-        if op.has_effect:
+        if op.has_effect or op.name == "rng":  # which would draw other values each time
             return False
         are_arrays = all(isinstance(x.type, ir.RankedTensorType) for x in op.outputs)
         if op.name == BARRIER or not are_arrays:
@@ -218,8 +219,11 @@ def scope_of(op: Op) -> str:
     return " ".join(names) if names else str(location)
 
 
-def _has_loop(op: Op) -> bool:
-    return op.name == WHILE or any(_has_loop(inner) for block in op.blocks for inner in block.ops)
+def _is_harmless(op: Op) -> bool:
+    """Whether an op ends, and raises nothing, whatever its inputs are."""
+    is_foreign = op.native.name.endswith("custom_call") and op.name != CONSTRAINT_TARGET
+    inside = (inner for block in op.blocks for inner in block.ops)
+    return op.name != WHILE and not is_foreign and all(map(_is_harmless, inside))
 
 
 def _main(origins: Sequence[Origin]) -> Origin | None:

@@ -59,7 +59,7 @@ def parts(group: Group) -> list[Group]:
     levels = levels_of(group.nodes, lambda node: node.block, sends_scalars_early=True)
     nodes = sorted(group.nodes, key=lambda node: (levels[node], node.block))
     runs = itertools.groupby(nodes, lambda x: (levels[x], x.block) if x.block >= 0 else None)
-    found = []
+    found: list[Group] = []
     for key, own in runs:
         part = Group(group.section, group.micro_batch, group.level, group.mesh, len(found))
         part.block, part.nodes = key[1] if key else NO_BLOCK, list(own)
