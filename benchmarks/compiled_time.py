@@ -38,7 +38,7 @@ def seconds(sent, plan, profile):
 
 def of_step(program, plan, profile, rounds):
     """The busiest stage's arithmetic and sending, and the idle share that its pipeline adds."""
-    if not plan.stages:
+    if not plan.stages and not program.shares_blocks:
         return *of_program(plan.compiled.text, plan, plan.mesh, profile, rounds), 0
     from keras_dtensor.backends.xla.pipelines import actions, costs
 
@@ -49,5 +49,7 @@ def of_step(program, plan, profile, rounds):
             stages[action.mesh] += piece(action.program, action.mesh)
         for mesh, sent in costs.sent_by(action):
             stages[mesh][1] += seconds(sent, plan, profile)
+    if not plan.stages:
+        return *stages[plan.mesh], 0
     parts = 1 + max(turn.micro_batch for turn in plan.compiled.turns)
     return *max(stages.values(), key=sum), plan.schedule.idle_share(parts)

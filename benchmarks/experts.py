@@ -81,8 +81,9 @@ def expert_flops(text):
     from keras_dtensor.backends.xla import arithmetic, hlo
 
     return sum(
-        arithmetic.of_instruction(found, known)
-        for known in hlo.parsed(text).values()
+        runs * arithmetic.of_instruction(found, known)
+        for program, runs in hlo.programs(text)
+        for known in hlo.parsed(program).values()
         for found in known.values()
         if re.search("aetd,aedh|aeth,aehd", found.string)
     )

@@ -82,7 +82,7 @@ def hidden(text):
     from keras_dtensor.backends.xla import arithmetic, hlo
 
     found = {"all-gather": [], "reduce-scatter": []}
-    for module in text.split("HloModule ")[1:]:
+    for module, runs in hlo.programs(text):
         if arithmetic.ATTENTION not in module:
             continue
         *_, entry = hlo.parsed(module).values()
@@ -96,7 +96,7 @@ def hidden(text):
                 size = sum(
                     math.prod(map(int, x.split(","))) for x in re.findall(r"\[([\d,]+)\]", one[3])
                 )
-                found[op].append((size, products > started[hlo.NAME.findall(one[5])[0]]))
+                found[op].append((runs * size, products > started[hlo.NAME.findall(one[5])[0]]))
     return {
         op: sum(size for size, is_hidden in own if is_hidden) / sum(size for size, _ in own)
         for op, own in found.items()

@@ -160,13 +160,14 @@ def test_the_options_leave_the_numbers_as_they_are(case):
     ("option", "share", "rows"),
     [("remat", 0.75, 8), ("remat", 0.75, 1), ("sequence_parallel", 0.5, 8)],
 )
-def test_an_option_saves_memory(option, share, rows, compiled):  # noqa: F811
-    x = integers(8, rows, 512)
+def test_an_option_saves_memory(option, share, rows):
+    x, working = integers(8, rows, 512), []
     for on in (False, True):
         model = language_model("mse", classes=8, blocks=8, length=512)
         kd.distribute(model, megatron(MESHES["1x4"], **{option: on}))
         model.train_on_batch(x, normal(rows, 512, 8))
-    without, saved = (step.memory_analysis().temp_size_in_bytes for step in compiled)
+        working.append(kd.plan(model).compiled.working_bytes)
+    without, saved = working
     assert saved < share * without
 
 

@@ -132,6 +132,8 @@ def test_only_blocks_with_the_same_ops_share(compiled):
 
 
 def test_a_deeper_model_compiles_no_more_and_reports_the_whole_step(compiled, monkeypatch):
+    from keras_dtensor.backends.xla import hlo
+
     def step(depth):
         compiled.clear()
         model = kd.distribute(deep(depth, "sgd"), kd.FullySharded(remat=True))
@@ -141,6 +143,7 @@ def test_a_deeper_model_compiles_no_more_and_reports_the_whole_step(compiled, mo
     (few, _), (many, plan) = step(DEPTH), step(2 * DEPTH)
     assert 2 < few == many < 2 * DEPTH
     assert re.search(r"programs? for block_0\.\.11 \(12 times\)", plan.summary())
+    assert sum(runs for _, runs in hlo.programs(plan.compiled.text)) == 2 * 12 + 3
     monkeypatch.setattr(Calls, "blocks", lambda self: Blocks())
     count, uncut = step(2 * DEPTH)
     assert count == 1 and not uncut.compiled.shared

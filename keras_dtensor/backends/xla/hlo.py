@@ -18,6 +18,7 @@ HEADER = re.compile(r"(?:ENTRY )?(%[\w.-]+) .*\{$")
 INSTRUCTION = re.compile(r"\s+(ROOT )?(%[\w.-]+) = (.+?) ([a-z][\w-]*)\(([^)]*)")
 NAME = re.compile(r"%[\w.-]+")
 
+_RUNS = "// Runs in one step: "
 _STARTS = re.compile(f"({COLLECTIVE})(?:-start)?")
 _ARRAY = re.compile(r"([a-z]+)(\d*)(\w*)\[([\d,]*)\]")
 _KINDS = {"f": "float", "bf": "bfloat", "s": "int", "u": "uint", "c": "complex", "pred": "bool"}
@@ -32,6 +33,18 @@ def parsed(text: str) -> dict[str, dict[str, re.Match[str]]]:
         elif found := INSTRUCTION.match(line):
             current[found[2]] = found
     return computations
+
+
+def with_runs(text: str, runs: int) -> str:
+    """Add to a program's text how often a step runs it, if that is more than once."""
+    return f"{text}{_RUNS}{runs}\n" if runs > 1 else text
+
+
+def programs(text: str) -> Iterator[tuple[str, int]]:
+    """Yield each program in a step's text, and how often the step runs it."""
+    for own in re.split("^(?=HloModule )", text, flags=re.MULTILINE)[1:]:
+        body, _, runs = own.partition(_RUNS)
+        yield body, int(runs or 1)
 
 
 def trip_count(line: str) -> int | None:

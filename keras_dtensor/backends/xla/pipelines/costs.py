@@ -14,7 +14,7 @@ from ....sharding import Layout, Mesh
 from ....sharding.records import PIPELINE
 from ....sharding.sites import Site
 from ...protocols import Listing, Sent, Spec
-from .. import arithmetic
+from .. import arithmetic, hlo
 from .actions import Action, ActionList, Loop, Run, Send, Slot
 from .programs import StageProgram
 
@@ -98,6 +98,6 @@ def listing(action_list: ActionList) -> Listing:
     for mesh, one in itertools.chain(*map(sent_by, actions)):
         if mesh in sent:
             sent[mesh].append(one)
-    text = "\n".join(program.text for program in runs if not program.is_copy)
+    text = "\n".join(hlo.with_runs(x.text, len(own)) for x, own in runs.items() if not x.is_copy)
     most = max(sent.values(), key=lambda own: sum(x.bytes for x in own), default=[])
     return Listing(text, most, max(flops.values(), default=0), (), shared, stands_for)
