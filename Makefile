@@ -129,6 +129,7 @@ benchmarks: $(VENV)/.benchmarks $(CUDA)/.done $(TRL)/.done
 	$(environment.cuda) $(BIN)/python benchmarks/pipelines.py
 	$(environment.cuda) $(BIN)/python benchmarks/auto_sizes.py
 	$(environment.cuda) $(BIN)/python benchmarks/lora.py
+	$(environment.cuda) $(BIN)/python benchmarks/starts.py
 	$(environment.cuda) $(BIN)/python benchmarks/attention.py
 	$(environment.cuda) $(BIN)/python benchmarks/post_training.py
 	$(BIN)/python benchmarks/embeddings.py
