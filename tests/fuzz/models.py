@@ -110,7 +110,8 @@ def alternating_windows(m):
 
 def attending(parts, x):
     for layer in parts:
-        x = x + 0.3 * layer(x, x, use_causal_mask=True)
+        own = layer(x, x, use_causal_mask=True)
+        x = keras.ops.cast(x, own.dtype) + 0.3 * own
     return x
 
 
