@@ -38,7 +38,7 @@ def start(given):
     kd.initialize(virtual_cpus=given.virtual_cpus)
     keras.utils.set_random_seed(0)
     sizes = {name: getattr(given, name) for name in SIZES}
-    return kd.HybridParallel(**sizes)  # TEMP
+    return kd.HybridParallel(**sizes, memory_limit=given.memory_limit)
 
 
 def load(preset, dtype, lora=0, quantize=None, frozen=False):

@@ -214,6 +214,20 @@ def own_weights(layer: keras.Layer) -> list[keras.Variable]:
     return [*layer._trainable_variables, *layer._non_trainable_variables]
 
 
+@contextlib.contextmanager
+def packed_kernel_hidden(layer: keras.Layer) -> Iterator[None]:
+    """Around `enable_lora`, in which an int4 `Dense` would unpack its kernel to learn its shape."""
+    if not isinstance(layer, keras.layers.Dense) or layer.quantization_mode != "int4":
+        yield
+        return
+    own = vars(layer)["_kernel"]
+    vars(layer)["_kernel"] = keras.KerasTensor(own.shape, own.dtype)
+    try:
+        yield
+    finally:
+        vars(layer)["_kernel"] = own
+
+
 def kernel_shape(layer: keras.Layer) -> tuple[int, ...] | None:
     """Return the shape that an `EinsumDense` records for its kernel, which int4 stores flat."""
     shape = vars(layer).get("kernel_shape") or vars(layer).get("original_kernel_shape")

@@ -29,9 +29,11 @@ class Shortcut(enum.Enum):
     FLOAT8 = "float8 products"
     EXPERTS = "routed experts"
     FUSED_LOSS = "the fused loss"
+    TILES = "tiles of tokens"
     MICRO_BATCHES = "micro-batches"
     RECOMPUTATION = "recomputation"
     NARROW_SUMS = "reduce_dtype"
+    OFFLOAD = "offload"
     SHARED_BLOCKS = "programs shared by blocks"
 
 

@@ -90,13 +90,13 @@ class Calls:
         """Record that the backward pass recomputes from the end of the latest call."""
         self._marks.append(self._count)
 
-    def blocks(self) -> Blocks:
-        """Return the blocks, or none if few repeat."""
+    def blocks(self, least: int = LEAST_BLOCKS) -> Blocks:
+        """Return the blocks, or none if fewer than `least` repeat."""
         runs = list(_runs(self._outermost))
         longest = max((run.calls for run in runs), default=0)
         runs = [self._at_marks(run) for run in runs if 10 * run.calls >= longest]
         repeated = {pair for run in runs for pair in itertools.pairwise(run.cuts)}
-        if len(repeated) < LEAST_BLOCKS:
+        if len(repeated) < least:
             return Blocks()
         cuts = sorted({0, self._count, *itertools.chain(*repeated)})
         found, waiting = Blocks(), self._outermost[::-1]

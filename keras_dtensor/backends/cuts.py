@@ -1,11 +1,20 @@
-"""Says how a batch's rows are split into micro-batches, and what prevents a split."""
+"""Says how a batch's rows are split into micro-batches and its tokens into tiles."""
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 # To make micro-batches of one size, there may be this many times as many as were asked for.
 MORE_PARTS = 4
+# Unasked, a product is tiled if it widens its tokens `HEAD_RATIO` times, and gives a device more
+# than `LARGE_LOGITS` values. A tile then has about `TILE` of them, which keeps a GPU busy.
+HEAD_RATIO, LARGE_LOGITS, TILE = 6, 2**29, 2**28
+
+
+def tiles_of_head(values: float, ratio: float) -> int:
+    """Return the default number of tiles for a product that gives one device so many `values`."""
+    return math.ceil(values / TILE) if ratio >= HEAD_RATIO and values > LARGE_LOGITS else 1
 
 
 class Cut(NamedTuple):

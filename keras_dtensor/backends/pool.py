@@ -1,8 +1,9 @@
-"""The share of each GPU's memory that JAX's allocator may use."""
+"""How much of each GPU's memory, and of the host's, JAX's allocators may use."""
 
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import math
 import os
 from collections.abc import Iterator
@@ -11,6 +12,26 @@ from collections.abc import Iterator
 DEFAULT_FRACTION = 0.9
 # JAX reads these as it starts, and refuses both at once. The second is the older name.
 VARIABLES = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
+# The GiB of host memory that JAX may pin for its GPUs. Its own default is 64.
+PINNED = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"
+# New state starts on the host once a device holds this share of its memory, or of the `ceiling`.
+FOR_STATE = 0.9
+ceiling = contextvars.ContextVar[int | None]("ceiling", default=None)
+
+
+@contextlib.contextmanager
+def within(size: int | None) -> Iterator[None]:
+    """Set the `ceiling` for the state that is made inside."""
+    token = ceiling.set(size)
+    try:
+        yield
+    finally:
+        ceiling.reset(token)
+
+
+def physical() -> int:
+    """Return the bytes of this host's memory."""
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
 def fraction() -> float:
@@ -27,18 +48,19 @@ def fraction() -> float:
 
 @contextlib.contextmanager
 def sized() -> Iterator[None]:
-    """Let JAX take our share if it starts inside, unless the user has chosen another.
+    """Let JAX take our shares if it starts inside, unless the user has chosen others.
 
-    The variable is not left behind, where it would clash with the other name in a child process.
+    No variable is left behind, where it would clash with its other name in a child process.
     """
-    if _chosen():
-        yield
-        return
-    os.environ[VARIABLES[0]] = str(DEFAULT_FRACTION)
+    ours = {} if _chosen() else {VARIABLES[0]: str(DEFAULT_FRACTION)}
+    if PINNED not in os.environ:
+        ours[PINNED] = str(physical() >> 30)
+    os.environ.update(ours)
     try:
         yield
     finally:
-        del os.environ[VARIABLES[0]]
+        for name in ours:
+            del os.environ[name]
 
 
 def _chosen() -> str | None:

@@ -70,8 +70,12 @@ class Batch:
     takes_kernels: bool = True
     # Whether products of values that were rounded to float8 may be computed in float8.
     takes_float8: bool = True
+    # The engine fills in how many tiles of tokens each layer gets, by number. None forbids them.
+    tiled: dict[int | None, int] | None = None
     # The layers' calls, which the trace fills in. With them, alike blocks may share programs.
     calls: Calls | None = None
+    # The state that rests in host memory.
+    offloaded: frozenset[Cell] = frozenset()
 
     @property
     def parts(self) -> int:
@@ -194,6 +198,8 @@ class Program(Protocol):
     replicated: set[str]
     # Whether alike blocks share programs.
     shares_blocks: bool = False
+    # The host memory that one device's offloaded arrays take at most.
+    host_bytes: int = 0
 
     def fingerprint(self) -> str:
         """Return a digest that is equal in the processes that compute the same."""

@@ -163,7 +163,7 @@ def _adapt(layer: keras.Layer, rank: int, alpha: float) -> None:
         return add_weight(name=name, shape=shapes.get(name, shape), **more)
 
     factors.record(layer, dimensions)  # first, since a new factor is laid out by them
-    with replaced(layer, add_weight=add_factor):
+    with replaced(layer, add_weight=add_factor), _compat.packed_kernel_hidden(layer):
         layer.enable_lora(rank, alpha, start, "zeros")
     for factor in factors.of(layer):
         factors.record(factor, dimensions)

@@ -94,13 +94,17 @@ class Heads(Noting):
         """Choose how one device cuts its tokens into chunks."""
         how = Chunking(chunks=chunks, with_gradients=self._training)
         if backends.current().device_kind() != "cpu":
-            loops = keras.backend.backend() == "jax"  # DTensor would replicate a loop's arrays
             has_all = self._over_rows.mesh.size == self._over_rows.parts[0] * self._split.parts
-            how = how._replace(align=has_all, in_a_loop=loops)
+            how = how._replace(align=has_all, in_a_loop=chunks_in_a_loop())
         # No chunk may span micro-batches, so each has groups of its own, or else is one chunk.
         if self.cut and is_even and self.cut.step == 1:
             return how._replace(groups=self.cut.chunks)
         return how._replace(chunks=1) if self.cut else how
+
+
+def chunks_in_a_loop() -> bool:
+    """Return whether the chunks are a loop's turns. DTensor would replicate a loop's arrays."""
+    return backends.current().device_kind() != "cpu" and keras.backend.backend() == "jax"
 
 
 def is_allowed() -> bool:

@@ -36,9 +36,9 @@ class Heads(fusing.Noting):
     ) -> Tensor:
         rows, units = (*labels.shape, 1)[0], head.hidden.shape[-1]
         classes = head.kernel.shape[0 if head.tied else 1]
-        tokens = math.prod(labels.shape) // rows
+        tokens, loops = math.prod(labels.shape) // rows, fusing.chunks_in_a_loop()
         self._count = lambda share: (
-            chunks or heads.usual_chunks(round(share * rows * tokens), units, classes)
+            chunks or heads.usual_chunks(round(share * rows * tokens), units, classes, loops)
         )
         count = self._taken = self._count(-(-rows // self._devices) / rows)
         size = -(-tokens // count)  # each row is cut, so that the planner can follow the rows

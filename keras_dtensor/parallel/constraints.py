@@ -14,6 +14,7 @@ import keras
 
 from .. import _compat, context
 from ..backends.aliases import Tensor
+from ..backends.passes.remat import SELECTIVE
 from ..backends.protocols import FREE, Trace, tracing
 from ..context import Interceptor, Output
 from ..sharding import Axes, Layout, Plan
@@ -74,7 +75,7 @@ class Remat(Interceptor):
     """Marks the outputs between which the backward pass recomputes."""
 
     def __init__(self, plan: Plan) -> None:
-        self._names = set(plan.remat)
+        self._names, self._ending = set(plan.remat), SELECTIVE * plan.options.selective_remat
         # Each mark needs a name of its own, also if the model runs once for each micro-batch.
         self._numbers = itertools.count()
 
@@ -83,7 +84,8 @@ class Remat(Interceptor):
 
     def layer_output(self, trace: Trace, output: Output) -> None:
         if output.name and output.name in self._names:
-            output.tensor = trace.mark(output.tensor, f"{output.name} {next(self._numbers)}")
+            name = f"{output.name} {next(self._numbers)}{self._ending}"
+            output.tensor = trace.mark(output.tensor, name)
 
 
 class Gradients(Interceptor):

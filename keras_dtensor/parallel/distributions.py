@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, Self
 import keras
 
 from .. import _compat, backends
+from ..backends import pool
 from ..backends.aliases import DistributionLike
 from ..context import Local
 from ..sharding import Axes, Layout, LayoutError, LayoutMap, Mesh, Placement, Plan, native
@@ -105,7 +106,7 @@ class Distribution:
     def scope(self) -> Iterator[Distribution]:
         """Shard new weights from the start, and give new models this distribution."""
         self._check_devices()
-        with active.set_to(self):
+        with active.set_to(self), pool.within(self._options().ceiling):
             yield self
 
     def _check_devices(self) -> None:

@@ -100,7 +100,11 @@ def live_ops(problem: Problem) -> list[tuple[Op, str]]:
 
 
 def follow(
-    problem: Problem, ops: Sequence[tuple[Op, str]], between: Sequence[str], sums_last: bool
+    problem: Problem,
+    ops: Sequence[tuple[Op, str]],
+    between: Sequence[str],
+    sums_last: bool,
+    is_selective: bool = False,
 ) -> list[Node]:
     """The step as nodes, with what lies `between` these marks recomputed.
 
@@ -108,7 +112,7 @@ def follow(
     """
     tensors = list(problem.graph.tensors)
     builder = _Builder(problem, tensors)
-    for op, layer in _recomputed(ops, tensors, between) if between else ops:
+    for op, layer in _recomputed(ops, tensors, between, is_selective) if between else ops:
         builder.add(op, layer)
     builder.close_stretch()
     nodes = builder.nodes
@@ -122,7 +126,7 @@ def follow(
 
 
 def _recomputed(
-    ops: Sequence[tuple[Op, str]], tensors: list[Tensor], between: Sequence[str]
+    ops: Sequence[tuple[Op, str]], tensors: list[Tensor], between: Sequence[str], is_selective: bool
 ) -> list[tuple[Op, str]]:
     made: list[tuple[Op, str]] = []
     seen: set[int] = set()
@@ -142,11 +146,17 @@ def _recomputed(
         made.append((Op(Kind.BARRIER, inputs, like(inputs)), ""))
         return made[-1][0].outputs
 
-    notes = {Note(name, backward) for name in between for backward in (False, True)}
-    steps = [
-        remat.Op((op, layer), op.inputs, op.outputs, True, op.note if op.note in notes else None)
-        for op, layer in ops
-    ]
+    def step(op: Op, layer: str) -> remat.Op:
+        note = op.note if op.note and op.note.name in names else None
+        if note and is_selective:
+            note = note._replace(name=note.name + remat.SELECTIVE)
+        is_costly = (
+            bool(op.outputs) and op.flops > 2 * remat.CHEAP_TERMS * tensors[op.outputs[0]].size
+        )
+        return remat.Op((op, layer), op.inputs, op.outputs, True, note, is_costly=is_costly)
+
+    names = set(between)
+    steps = list(itertools.starmap(step, ops))
     remat.run(steps, {number: number for number in range(len(tensors))}, apply, barrier)
     return made
 
@@ -294,5 +304,19 @@ def _is_stored(node: Node, value: Value) -> bool:
     if node.kind is Kind.MARK and any(use.value.stored for use in node.uses):
         return True
     # Repeating an op that joins two arrays would read more than storing its result does.
-    joins = len({use.value for use in node.uses if use.value.tensor.size >= value.tensor.size}) > 1
-    return len(value.uses) > 1 and (node.kind is Kind.COSTLY or joins)
+    large = {use.value for use in node.uses if use.value.tensor.size >= value.tensor.size}
+    if len(large) > 1 and all(x.node.kind is Kind.PRODUCT and len(x.uses) == 1 for x in large):
+        return True  # the second product adds to the first, as LoRA's does
+    is_repeated = len(large) < 2 and (node.kind is not Kind.COSTLY or _is_widened(value))
+    return len(value.uses) > 1 and not is_repeated
+
+
+def _is_widened(value: Value) -> bool:
+    """Return whether `value` is computed, element by element, from one narrower stored array."""
+    source = value
+    while source is value or not source.stored:
+        large = {x.value for x in source.node.uses if x.value.tensor.size == value.tensor.size}
+        if len(large) != 1:
+            return False
+        (source,) = large
+    return source.tensor.itemsize < value.tensor.itemsize

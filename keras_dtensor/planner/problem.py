@@ -59,6 +59,8 @@ class Problem:
     parts: int = 1
     # For a device's share of the tokens, by how much the fused loss's chunk of them is larger.
     chunk_growth: Callable[[float], float] | None = None
+    # Whether the update waits for all the gradients, as to clip them by their global norm.
+    updates_last: bool = False
 
 
 @dataclass(frozen=True)

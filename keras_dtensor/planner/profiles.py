@@ -28,6 +28,7 @@ class DeviceProfile:
         memory: In bytes: the default limit of an `AutoParallel` that is given this profile. That
             of a built-in GPU fits JAX's pool, and follows `XLA_CLIENT_MEM_FRACTION`.
         reduce_scatter: Whether the compiler emits that collective, or an all-reduce in its place.
+        offload_bandwidth: Between one device and its host's memory, in bytes per second each way.
 
     Example:
 
@@ -47,6 +48,7 @@ class DeviceProfile:
     devices_per_host: int
     memory: int | None = None
     reduce_scatter: bool = True
+    offload_bandwidth: float = 2.5e10
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -77,7 +79,7 @@ class DeviceProfile:
 
 # "cpu" is eight virtual devices on two cores. The others are rough shares of nominal bf16 rates.
 _PROFILES: dict[str, tuple[Any, ...]] = {
-    "cpu": (1.2e10, 2e9, 8e8, 2e-4, 1e8, 5e-4, 8, None, False),
+    "cpu": (1.2e10, 2e9, 8e8, 2e-4, 1e8, 5e-4, 8, None, False, 1e9),
     "a100": (1.8e14, 1.6e12, 2.3e11, 2e-5, 2e10, 5e-5, 8, 72 * 10**9),
     "h100": (5e14, 2.7e12, 3.5e11, 2e-5, 4e10, 5e-5, 8, 72 * 10**9),
     "h200": (5e14, 3.9e12, 3.5e11, 2e-5, 4e10, 5e-5, 8, 127 * 10**9),

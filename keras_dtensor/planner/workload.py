@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..backends.passes.graph import Kind
+from ..sharding.options import SELECTIVE
 from . import dataflow, recomputing, tensor
 from .dataflow import FUSED, Node, Use, Value
 from .problem import Problem, Weight
@@ -25,6 +26,7 @@ NONE, VOCABULARY = 1, 0
 class Weights(NamedTuple):
     """The step's weights, as arrays. `first` and `last` are the segments that use each."""
 
+    size: np.ndarray
     bytes: np.ndarray
     slots: np.ndarray
     # In the dtype that its products take. 0 if it is only looked up in.
@@ -46,9 +48,11 @@ class _Split(NamedTuple):
 class Work:
     """The step with one choice of what to recompute. Its series have an entry for each node."""
 
-    def __init__(self, load: Workload, marks: tuple[str, ...]) -> None:
+    def __init__(self, load: Workload, marks: tuple[str, ...], is_selective: bool) -> None:
         problem = self._problem = load.problem
-        nodes = dataflow.follow(problem, load.ops, marks, False) if marks else load.nodes
+        nodes = load.nodes
+        if marks:
+            nodes = dataflow.follow(problem, load.ops, marks, False, is_selective)
         self.marks, self._count = marks, len(nodes)
         # By extent, and by whether they grow with the tokens.
         self.flops: collections.Counter[tuple[int, bool]] = collections.Counter()
@@ -62,6 +66,10 @@ class Work:
         # The bytes of the tokens that go to their experts in one pass, and those passes.
         self.dispatched, self.dispatches = 0.0, 0
         self.forward_flops = self.expert_flops = 0
+        # By extent, the values of the largest product of all the tokens, and how it widens them.
+        self.widest: dict[int, tuple[int, float]] = {}
+        self._lengths = {load.length, load.length * (problem.rows or 1)} - {1}
+        self._width = min(load.segments.widths[load.segments.widths > 0], default=0)
         # How often micro-batches must go through the batch.
         self.passes = 1
         self.segments = np.zeros(len(nodes), int)
@@ -172,6 +180,12 @@ class Work:
             self.summed[extent] += result.tensor.bytes
         if node.kind is Kind.LOOKUP:
             return
+        narrow = [value.tensor.size for value in _values(node) if value in self._tokens]
+        if len(narrow) == 1 and not is_summed and self._lengths & set(result.tensor.shape):
+            # LoRA's second product widens its tokens too, but only to the model's own width.
+            least = max(narrow[0], self._width / result.tensor.itemsize)
+            own = result.tensor.size, result.tensor.size / least
+            self.widest[extent] = max(self.widest.get(extent, own), own)
         weights = [use for use in node.uses if use.value.node.weight]
         for use in weights:
             weight = use.value.node.weight
@@ -220,17 +234,29 @@ class Workload:
             is_vocabulary = dimension is not None and dimension == weight.vocabulary
             about = bool(weight.gradients), len(own.shape) > 1, weight.is_stack and own.shape[0]
             where = spans.get(weight.tensor, (0, 0))
-            return own.bytes, weight.slot_bytes, cast, *about, extent * (not is_vocabulary), *where
+            sizes = own.size, own.bytes, weight.slot_bytes, cast
+            return *sizes, *about, extent * (not is_vocabulary), *where
 
         entries = map(entry, problem.weights, self.work(False).cast)
         table = np.reshape(list(entries), (-1, len(Weights._fields))).astype(np.int64)
         self.weights = Weights(*table.T)
 
-    def _work(self, recomputes: bool) -> Work:
-        marks: tuple[str, ...] = ()
-        if recomputes:
-            marks = next(reversed(recomputing.choices(self.nodes)), ())
-        return Work(self, marks)
+    @functools.cached_property
+    def marks(self) -> tuple[str, ...]:
+        """The layers' calls between which the whole model can be recomputed."""
+        return next(reversed(recomputing.choices(self.nodes)), ())
+
+    @functools.cached_property
+    def blocks(self) -> int:
+        """About how many blocks repeat: the fewest kernels of any repeated shape."""
+        shapes = (
+            self.problem.graph.tensors[weight.tensor].shape for weight in self.problem.weights
+        )
+        counts = collections.Counter(shape for shape in shapes if len(shape) > 1)
+        return min((count for count in counts.values() if count > 2), default=1)
+
+    def _work(self, recomputes: bool | str) -> Work:
+        return Work(self, self.marks if recomputes else (), recomputes == SELECTIVE)
 
 
 def _values(node: Node) -> list[Value]:

@@ -38,8 +38,9 @@ class CompiledCollective(NamedTuple):
 class Attention(NamedTuple):
     """How one layer's attention is computed.
 
-    `kernel` is "fused" (cuDNN's), "blockwise" or "plain". `mask` lists the parts that were
-    recognised, or is "dense" or "none". `why` explains a plain kernel, or a dense mask.
+    `kernel` is "fused" (cuDNN's), "splash" (a TPU's), "blockwise" or "plain". `mask` lists the
+    parts that were recognised, or is "dense" or "none". `why` explains a plain kernel or a dense
+    mask, or says how the kernel takes packed or padded rows.
     """
 
     layer: str
@@ -93,7 +94,9 @@ class CompiledStep:
     `memory_bytes` counts the state, the batch, the outputs and `working_bytes`. In a pipeline they
     are the fullest stage's, and `turns` are in the order in which they are started. `flops` are
     those of the products, the convolutions and cuDNN's attention. `shared` lists, for each program
-    that alike blocks share, the path of each block's first layer.
+    that alike blocks share, the path of each block's first layer. `tiles` has pairs of a layer and
+    the number of tiles of tokens in which it runs. `capacity` is the memory of a real accelerator,
+    and `host_bytes` is the host memory that one device offloads to.
     """
 
     step: str
@@ -108,6 +111,9 @@ class CompiledStep:
     turns: tuple[StageTask, ...] = field(default=(), repr=False)
     flops: int | None = None
     shared: tuple[tuple[str, ...], ...] = ()
+    tiles: tuple[tuple[str, int], ...] = ()
+    capacity: int | None = None
+    host_bytes: int = 0
 
     @property
     def traffic_bytes(self) -> int:
@@ -153,19 +159,23 @@ class CompiledStep:
         if self.memory_bytes is not None:
             total, working = show_bytes(self.memory_bytes), show_bytes(self.working_bytes or 0)
             yield f"  memory per device: {total}, of which {working} is working memory"
+        if self.host_bytes:
+            yield f"  host memory per device: {show_bytes(self.host_bytes)}"
         if uncounted := self.uncounted:
             yield f"    not counted: {uncounted}"
         if self.flops is not None:
             yield f"  arithmetic per device: {self.flops:.3g} FLOPs"
         if self.text:
             yield f"  bytes sent per device: {show_bytes(self.traffic_bytes)}"
-        for paths, count in collections.Counter(self.shared).items():
-            programs = "one program" if count == 1 else f"{count} programs"
-            yield f"  {programs} for {repeats.name(paths)}"
         sent: collections.Counter[str] = collections.Counter()
         for one in self.collectives:
             sent[f"{one.op} of {one.dtype} over {' and '.join(one.axes)}"] += one.bytes
         yield from (f"    {what}: {show_bytes(size)}" for what, size in sent.most_common())
+        for name, alike in repeats.fold((layer, count, count) for layer, count in self.tiles):
+            yield f"  {alike[0]} tiles of tokens for {name}"
+        for paths, count in collections.Counter(self.shared).items():
+            programs = "one program" if count == 1 else f"{count} programs"
+            yield f"  {programs} for {repeats.name(paths)}"
         for one in self.folded_collectives()[:COLLECTIVES_SHOWN]:
             yield f"  {one.op} for {one.layer}: {show_bytes(one.bytes)}"
         yield from (f"  attention in {one.layer}: {one}" for one in self.folded_attention())

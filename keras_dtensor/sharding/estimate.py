@@ -29,6 +29,14 @@ class Collective(NamedTuple):
     seconds: float
 
 
+class Saving(NamedTuple):
+    """An option that was chosen to meet a memory limit, with the memory it saves and its time."""
+
+    option: str
+    bytes: int
+    seconds: float
+
+
 @dataclass(frozen=True)
 class Estimate:
     """One step on one device. `memory` says what holds how many bytes at the peak.
@@ -36,7 +44,8 @@ class Estimate:
     `compiled_memory` and `compiled_collectives` are the compiler's own, once a step is compiled.
     If none was estimated, the profile is `COMPILER`, and `memory` and `collectives` repeat them.
     `repeated` describes the work that several devices will do alike. `AutoParallel` adds the sizes
-    `nearest` to its choice, and the best `runners_up` on other meshes.
+    `nearest` to its choice, and the best `runners_up` on other meshes. `savings` are the options
+    that a `memory_limit` has led to, and `capacity` is the memory of the profile's device.
     """
 
     profile: str
@@ -48,6 +57,8 @@ class Estimate:
     compiled_collectives: tuple[CompiledCollective, ...] | None = None
     nearest: Sizes | None = None
     runners_up: tuple[Candidate, ...] = ()
+    savings: tuple[Saving, ...] = ()
+    capacity: int | None = None
 
     @classmethod
     def of(cls, step: CompiledStep, estimate: Estimate | None) -> Estimate | None:
@@ -75,6 +86,13 @@ class Estimate:
 
     def show_memory(self) -> str:
         return ", ".join(f"{what} {show_bytes(size)}" for what, size in self.memory)
+
+    def show_savings(self) -> list[str]:
+        return [
+            f"  Chosen: {option}, which saves about {show_bytes(saved)} and takes about "
+            f"{seconds / self.step_seconds:.0%} of the step's time"
+            for option, saved, seconds in self.savings
+        ]
 
     def lines(self, limit: int | None) -> list[str]:
         sent: collections.Counter[str] = collections.Counter()

@@ -30,8 +30,8 @@ MAX_OBJECTS, MAX_VALUES = 250_000, 3_000_000
 MAX_DEPTH, MAX_FIELDS, MAX_MESSAGE = 16, 64, 2000
 PLAN, LAYOUT_MAP = "keras_dtensor.plan", "keras_dtensor.layout_map"
 # A plan of version 1 is one of version 2 without roles, compute layouts and options, and
-# one of version 2 is one of version 3 without a pipeline.
-VERSIONS = {PLAN: 3, LAYOUT_MAP: 1}
+# one of version 2 is one of version 3 without a pipeline. Version 4 has more options.
+VERSIONS = {PLAN: 4, LAYOUT_MAP: 1}
 
 Path = str | os.PathLike[str]
 Size = Annotated[int, pydantic.Field(strict=True, ge=0, lt=2**48)]
@@ -170,7 +170,7 @@ def dump_plan(plan: PlanRecord) -> str:
         roles=dict(zip(plan.mesh.axis_names, plan.roles, strict=True)),
         options=dataclasses.asdict(plan.options),
         engine=plan.engine,
-        memory_limit=plan.memory_limit,
+        memory_limit=None if plan.options.fits_within else plan.memory_limit,
         remat=plan.remat,
         stages=dict(plan.stages),
         weights=weights,

@@ -27,8 +27,10 @@ class Sizes(NamedTuple):
     tensor: int = 1
     pipeline_pieces: int = 1
     micro_batches: int = 1
-    remat: bool = False
+    remat: bool | str = False
     sequence_parallel: bool = False
+    tile_tokens: int | None = None
+    offload: tuple[str, ...] = ()
 
     @property
     def mesh(self) -> dict[str, int]:
@@ -58,7 +60,7 @@ class Sizes(NamedTuple):
         return {k: v for k, v in pairs if v != self._field_defaults[k] or k == "data"}
 
     def __str__(self) -> str:
-        return f"HybridParallel({', '.join(f'{k}={v}' for k, v in self.arguments().items())})"
+        return f"HybridParallel({', '.join(f'{k}={v!r}' for k, v in self.arguments().items())})"
 
 
 class Candidate(NamedTuple):

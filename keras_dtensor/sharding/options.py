@@ -12,6 +12,10 @@ from numbers import Integral
 from typing import Any, NamedTuple
 
 from .errors import brief
+from .sizes import parse_bytes
+
+SELECTIVE, AUTO = "selective", "auto"
+OFFLOADS = OPTIMIZER, WEIGHTS, ACTIVATIONS = "optimizer", "weights", "activations"
 
 # Takes an option's name and a value, and returns the value to keep or raises `ValueError`.
 Check = Callable[[str, Any], Any]
@@ -31,6 +35,23 @@ def _count(most: int) -> Check:
         return int(value)
 
     return check
+
+
+def _optional(check: Check) -> Check:
+    return lambda name, value: None if value is None else check(name, value)
+
+
+def _limit(name: str, value: Any) -> int | str:
+    return AUTO if isinstance(value, str) and value.strip() == AUTO else parse_bytes(value, name)
+
+
+def _offloads(name: str, value: Any) -> tuple[str, ...]:
+    given = [value] if isinstance(value, str) else value
+    if not isinstance(given, list | tuple | set | frozenset) or any(
+        x not in OFFLOADS for x in given
+    ):
+        raise ValueError(f"{name} has any of {', '.join(map(repr, OFFLOADS))}; got {brief(value)}.")
+    return tuple(one for one in OFFLOADS if one in given)
 
 
 def _narrow_dtype(name: str, value: Any) -> str | None:
@@ -56,9 +77,11 @@ class Options:
     finds_remat: bool = _option(
         False,
         "Whether the backward pass recomputes what lies inside each of the model's blocks "
-        "(activation checkpointing).",
+        '(activation checkpointing). With `"selective"` it keeps the results of attention and of '
+        "the costly products, and recomputes the cheap ops between them.",
         keyword="remat",
     )
+    selective_remat: bool = _option(False)
     sequence_parallel: bool = _option(
         False, "Whether the tensor-parallel axes also split the sequence between blocks."
     )
@@ -86,11 +109,36 @@ class Options:
         "shrinks, but the stages send more and hold more activations.",
         _count(2**10),
     )
+    tile_tokens: int | None = _option(
+        None,
+        "The most tokens that a device takes through a head, or a recomputed MLP, at once. By "
+        "default only very large logits are cut into such tiles.",
+        _optional(_count(2**31)),
+    )
+    offload: tuple[str, ...] = _option(
+        (),
+        'Any of "optimizer", "weights" and "activations", which then wait in host memory while the '
+        "other blocks of the model run.",
+        _offloads,
+    )
+    # The limit as it was given. A step that is over it gets other options.
+    fits_within: int | str | None = _option(
+        None,
+        'For each device: bytes, text such as "24GiB", or "auto" for what it has. A step that '
+        "would need more gets the fastest options with which it fits.",
+        _optional(_limit),
+        keyword="memory_limit",
+    )
 
     @classmethod
     def from_keywords(cls, given: Mapping[str, Any]) -> Options:
         """Check a value for each of `KEYWORDS`, and return the options that they stand for."""
-        return cls(**{k.field: k.check(name, given[name]) for name, k in KEYWORDS.items()})
+        remat = given["remat"]
+        if not isinstance(remat, bool) and (not isinstance(remat, str) or remat != SELECTIVE):
+            raise ValueError(f'remat is True or False, or "{SELECTIVE}"; got {brief(remat)}.')
+        given = {**given, "remat": bool(remat)}
+        fields = {k.field: k.check(name, given[name]) for name, k in KEYWORDS.items()}
+        return cls(**fields, selective_remat=remat == SELECTIVE)
 
     @classmethod
     def from_fields(cls, given: Mapping[str, Any]) -> Options:
@@ -98,9 +146,17 @@ class Options:
         fields = dataclasses.fields(cls)
         return cls(**{f.name: f.metadata["check"](f.name, given[f.name]) for f in fields})
 
+    @property
+    def ceiling(self) -> int | None:
+        """The bytes that new state may take on a device, before the rest starts on the host."""
+        if {OPTIMIZER, WEIGHTS}.intersection(self.offload):
+            return 0
+        return self.fits_within if isinstance(self.fits_within, int) else None
+
     def keywords(self) -> dict[str, Any]:
         """Return the keywords that give a distribution these options."""
-        return {name: getattr(self, keyword.field) for name, keyword in KEYWORDS.items()}
+        found = {name: getattr(self, keyword.field) for name, keyword in KEYWORDS.items()}
+        return found | {"remat": SELECTIVE} if self.finds_remat and self.selective_remat else found
 
 
 class Keyword(NamedTuple):

@@ -74,8 +74,8 @@ class Plan(PlanRecord):
         estimate: What a step is expected to cost, if the plan was made with data. Once a step
             is compiled, it also has `compiled_memory` and `compiled_collectives`.
         compiled: That step, after a run or with `compile_for`: its `memory_bytes`,
-            `working_bytes`, `collectives`, `attention`, `context`, `experts`, `shared`, `turns` and
-            `text`.
+            `working_bytes`, `host_bytes`, `collectives`, `attention`, `context`, `experts`,
+            `shared`, `tiles`, `turns` and `text`.
 
     Example:
 
@@ -212,6 +212,7 @@ class Plan(PlanRecord):
             outputs = repeats.fold((key, axes, axes) for key, axes in shown)
         batch = " and ".join(self.batch_axes) or "no axis"
         lines = [
+            *self._verdict(),
             f"{self.mesh}, batch split over {batch}, engine {self.engine}",
             table[0],
             "-" * len(table[0]),
@@ -222,7 +223,8 @@ class Plan(PlanRecord):
         if hidden := len(self.outputs) - len(shown):
             lines.append(f"Outputs laid out by the planner: {hidden}")
         if self.remat:
-            lines.append(f"Segments recomputed in the backward pass: {len(self.remat)}")
+            how = " selectively" * self.options.selective_remat
+            lines.append(f"Segments recomputed{how} in the backward pass: {len(self.remat)}")
         if self.options.sequence_parallel:
             lines.append("The sequence is split between tensor-parallel blocks")
         if self.options.finds_layouts:
@@ -240,6 +242,19 @@ class Plan(PlanRecord):
         if self.replicated:
             lines.append(f"Replicated by the engine: {', '.join(self.replicated)}")
         return "\n".join(lines)
+
+    def _verdict(self) -> Iterator[str]:
+        """Say whether the step fits, if a limit and the step's memory are known."""
+        estimate, step = self.own_estimate, self.compiled
+        limit = self.memory_limit or (step and step.capacity) or (estimate and estimate.capacity)
+        compiled = step and step.memory_bytes
+        if limit and (needed := compiled or (estimate and estimate.memory_bytes)):
+            verdict = "Fits" if needed <= limit else "Does not fit"
+            source = "says the compiler" if compiled else "by the estimate"
+            yield f"{verdict}: {show_bytes(needed)} of {show_bytes(limit)} per device, {source}"
+            if needed > limit and not (self.memory_limit or self.options.fits_within):
+                yield '  Give the distribution memory_limit="auto", to look for options that fit'
+        yield from estimate.show_savings() if estimate else ()
 
     def _pipeline_lines(self) -> Iterator[str]:
         if self.options.finds_stages:

@@ -97,6 +97,8 @@ class PlanRecord:
         if not self.roles:
             roles = (DATA if name in self.batch_axes else TENSOR for name in self.mesh.axis_names)
             object.__setattr__(self, "roles", tuple(roles))
+        if isinstance(self.options.fits_within, int):
+            object.__setattr__(self, "memory_limit", self.options.fits_within)
         if self.estimate is not None:
             notes = dict.fromkeys((*self.estimate.repeated, *self.replicated))
             object.__setattr__(self, "replicated", tuple(notes))

@@ -34,9 +34,10 @@ from ..parallel import constraints, fsdp, pipeline, sequence
 from ..parallel.blocks import CallTags
 from ..parallel.context import Contexts, Split
 from ..parallel.placing import Placements
-from ..sharding import LayoutError, Mesh, Plan
+from ..sharding import EngineError, LayoutError, Mesh, Plan
 from ..sharding.compiled import Attention, CompiledCollective, CompiledStep, Mixture, SplitAttention
 from ..sharding.layout import names_in
+from ..sharding.options import OPTIMIZER, WEIGHTS
 from ..sharding.records import SPLIT_STATE
 from ..shortcuts import Shortcut
 from ..variables.captures import Captures
@@ -85,6 +86,8 @@ class Compiled:
     attributes: Hashable = None
     # What the host must find of a batch before this step may run on it.
     bounds: Bounds = dataclasses.field(default_factory=dict)
+    # The memory of the accelerator that it will run on.
+    capacity: int | None = None
 
     @functools.cached_property
     def report(self) -> CompiledStep:
@@ -112,6 +115,12 @@ class Compiled:
             tuple(listing.turns),
             listing.flops,
             tuple(tuple(self.layers[number] for number in own) for own in listing.shared),
+            tiles=tuple(
+                (NO_LAYER if number is None else self.layers[number], count)
+                for number, count in (self.batch.tiled or {}).items()
+            ),
+            capacity=self.capacity,
+            host_bytes=program.host_bytes,
         )
 
 
@@ -155,6 +164,8 @@ def _without(plan: Plan, shortcuts: frozenset[Shortcut]) -> Plan:
         options = dataclasses.replace(options, micro_batches=1)
     if Shortcut.NARROW_SUMS in shortcuts:
         options = dataclasses.replace(options, reduce_dtype=None)
+    if Shortcut.OFFLOAD in shortcuts:
+        options = dataclasses.replace(options, offload=())
     remat = () if Shortcut.RECOMPUTATION in shortcuts else plan.remat
     return dataclasses.replace(plan, options=options, remat=remat)
 
@@ -165,6 +176,11 @@ def compile_step(plan: Plan, structure: Structure, given: Given, *, dry: bool = 
     A `dry` one is never run, and puts nothing on the devices.
     """
     (task, skeleton, arrays), model = given, structure.layers["."]
+    if (plan.options.fits_within or plan.options.offload) and plan.engine != "xla":
+        raise EngineError(
+            f"the {plan.engine} engine can't meet a memory_limit, and can't offload. Use the "
+            'engine "xla", or save memory with remat and more devices.'
+        )
     plan = pipeline.as_one_stage(whole := _without(plan, task.without))
     takes_kernels, training = Shortcut.KERNELS not in task.without, task.name == "train"
     shares = Shortcut.SHARED_BLOCKS not in task.without
@@ -172,7 +188,13 @@ def compile_step(plan: Plan, structure: Structure, given: Given, *, dry: bool = 
         _batch(plan, arrays),
         takes_kernels=takes_kernels,
         takes_float8=Shortcut.FLOAT8 not in task.without,
+        tiled=None if Shortcut.TILES in task.without else {},
         calls=Calls() if shares and plan.engine == "xla" else None,
+        offloaded=frozenset(
+            entry.variable.cell
+            for entry in structure.entries
+            if {"weight": WEIGHTS, "optimizer": OPTIMIZER}.get(entry.role) in plan.options.offload
+        ),
     )
     cells = [entry.variable.cell for entry in structure.entries]
     captures = Captures(None if dry else whole.mesh)
@@ -222,9 +244,11 @@ def compile_step(plan: Plan, structure: Structure, given: Given, *, dry: bool = 
             Shortcut.FLOAT8: batch.takes_float8 and plan.engine == "xla" and _has_float8(structure),
             Shortcut.EXPERTS: mixtures.is_taken,
             Shortcut.FUSED_LOSS: heads.is_used,
+            Shortcut.TILES: batch.tiled,
             Shortcut.MICRO_BATCHES: parts.cut,
             Shortcut.RECOMPUTATION: _may_recompute(plan, task) and (plan.remat or gathers),
             Shortcut.NARROW_SUMS: plan.options.reduce_dtype,
+            Shortcut.OFFLOAD: program.host_bytes,
             Shortcut.SHARED_BLOCKS: program.shares_blocks,
         }
         return [shortcut for shortcut, is_taken in found.items() if is_taken]
@@ -244,11 +268,16 @@ def compile_step(plan: Plan, structure: Structure, given: Given, *, dry: bool = 
             program.replicated |= parts.notes | mixtures.notes | contexts.notes
             if plan.remat and training and batch.anchored and not batch.stages:
                 program.replicated.add("the activations (DTensor's stages recompute none)")
+            if plan.options.offload and training and not program.host_bytes:
+                program.replicated.add("the offload (the step has no repeated blocks to wait for)")
+            if plan.options.tile_tokens and plan.engine != "xla":
+                program.replicated.add(f"the tiles of tokens (the {plan.engine} engine has none)")
             batch = dataclasses.replace(batch, sample=())
             about = captures, backends.current().device_name(), paths()
             about_layers = attentions.calls, mixtures.calls, attentions.splits, taken(program)
             about_step = task.name, program, batch, outputs[-1]
-            return Compiled(*(about_step + about + about_layers), bounds=sample.bounds)
+            capacity = None if dry else backends.current().device_memory()
+            return Compiled(*about_step + about + about_layers, None, sample.bounds, capacity)
         except Bypassed:
             heads.fuses = attentions.reads_products = False
         except CrossExampleDependency as dependency:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -16,6 +17,7 @@ from ..parallel import planning
 from ..parallel.auto import distribution as automatic
 from ..parallel.auto import sizes
 from ..parallel.auto.distribution import AutoParallel
+from ..parallel.auto.fitting import Fitter
 from ..parallel.distributions import resolve
 from ..planner.problem import Problem
 from ..planner.profiles import DeviceProfile
@@ -96,7 +98,36 @@ def plan(
         problem = _trace(model, given, found)
         found = sizes.completed(found, walk(model), problem, chosen._options().finds_remat)
         found = sizes.estimated(found, problem, costs)
-        return targets.compiled(model, found, given, chosen._is_default) if gpu else found
+
+        def compiled(plan: Plan) -> Plan:
+            return targets.compiled(model, plan, given, chosen._is_default)
+
+        if not found.options.fits_within or found.engine != "xla":
+            return compiled(found) if gpu else found
+        is_here = profile is None and gpu is None
+        limit = automatic.limit_of(found.options.fits_within, costs, not is_here, is_here)
+        fitter = Fitter(found, problem, costs, limit)
+        if gpu:
+            return _fitted(found, fitter, compiled)
+        fitter.guess()
+        return fitter.applied(found)
+
+
+def _fitted(plan: Plan, fitter: Fitter, compiled: Callable[[Plan], Plan]) -> Plan:
+    """Return `plan` with the first options that the compiler finds within the limit."""
+    fitter.guess(doubt=2)  # a step that is far too large is also slow to compile
+    while True:
+        try:
+            found = compiled(fitter.applied(plan))
+        except micro_batches.Indivisible:
+            if not fitter.without_parts():
+                raise
+            continue
+        assert found.compiled is not None
+        needed, working = found.compiled.memory_bytes or 0, found.compiled.working_bytes or 0
+        if needed <= fitter.limit:
+            return found
+        fitter.choose(fitter.smaller(needed, working))
 
 
 def _automatic(model: keras.Model, auto: AutoParallel, given: Given, gpu: str | None) -> Plan:

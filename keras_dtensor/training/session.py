@@ -151,9 +151,11 @@ class Session:
             return compiled
         with progress.starting(task.name):
             compiled = self.plan_and_compile(given)
-            while self._needs_smaller_plan(compiled):  # the planner bounds its attempts
+            first = compiled
+            while self._needs_smaller_plan(given, compiled, compiled is first):  # this is bounded
                 self._plan_again()
                 compiled = self.compile(given)
+        self._check_device(compiled)
         compiler.check_short_batch(compiled, self.programs.values())
         if cluster.size() > 1:  # this also keeps a slow compile from timing a collective out
             cluster.agree(
@@ -224,9 +226,23 @@ class Session:
 
         return context.retracing(attempt)
 
-    def _needs_smaller_plan(self, compiled: Compiled) -> bool:
+    def _check_device(self, compiled: Compiled) -> None:
+        """Refuse a step that the compiler says can't fit, since its failure may lose the state."""
+        there = compiled.capacity
+        if there and (needed := compiled.program.memory_bytes() or 0) > there:
+            is_open = compiled.name in STEPS and not self.state.plan.options.fits_within
+            remedy = 'Give the distribution memory_limit="auto", or use' if is_open else "Use"
+            raise LayoutError(
+                f"a {compiled.name} step needs {show_bytes(needed)} per device, and the "
+                f"{compiled.device} offers {show_bytes(there)}. The model is unchanged. {remedy} a "
+                "smaller batch or more devices."
+            )
+
+    def _needs_smaller_plan(self, given: Given, compiled: Compiled, is_first: bool) -> bool:
         """Raises if the step is over the memory limit, and no other plan can be made."""
         limit, step = self.state.plan.memory_limit, compiled.name
+        if self.state.plan.options.fits_within:
+            return step in STEPS and self.state.save_memory(given, compiled.program, is_first)
         needed = compiled.program.memory_bytes() if limit and step in STEPS else None
         if not limit or needed is None:
             return False

@@ -9,18 +9,22 @@ import signal
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import keras
 
-from .. import _compat, backends
+from .. import _compat, backends, cluster
+from ..backends import pool
+from ..backends.protocols import Program
 from ..parallel import pipeline, planning, tensor
 from ..parallel.auto import distribution as automatic
-from ..parallel.auto.replanning import STEPS, Replanner
+from ..parallel.auto.fitting import Fitter
+from ..parallel.auto.replanning import STEPS, Replanner, identity
 from ..parallel.distributions import Distribution
 from ..planner.problem import Problem
-from ..sharding import Plan
+from ..sharding import LayoutError, Plan
+from ..sharding.hybrid import Sizes
 from ..sharding.stages import Stages
 from ..variables import annotating, scopes
 from ..variables import variable as variables
@@ -74,6 +78,8 @@ class ModelState:
         self._splits: tuple[Distribution | None, tensor.Splits] = None, {}
         # Where a trace has cut the pipeline, under which distribution, and whether that is final.
         self._stages: tuple[Distribution | None, Stages, bool] = None, (), False
+        # What meets a `memory_limit` that a step was over, and for which model and options.
+        self._fitter: tuple[Hashable, Fitter] | None = None
         _states.add(self)
 
     @property
@@ -102,7 +108,9 @@ class ModelState:
             plan = tensor.derived(plan, structure, self._splits[1])
         if self._stages[0] is distribution:
             plan = pipeline.staged(plan, structure, self._stages[1])
-        return plan.with_remat(self._blocks) if distribution._options().finds_remat else plan
+        plan = plan.with_remat(self._blocks) if distribution._options().finds_remat else plan
+        fitter = self._fitter_of(structure, distribution)
+        return fitter.applied(plan) if fitter else plan
 
     def place(self, structure: Structure, distribution: Distribution, whole: bool) -> bool:
         """Plan and move, and return whether anything changed. A refused plan changes nothing."""
@@ -112,7 +120,7 @@ class ModelState:
         hosts.agree_on(plan)
         self.distribution, self.whole = distribution, whole
         for entry, placement in zip(structure.entries, plan.placements, strict=True):
-            with uninterrupted():
+            with uninterrupted(), pool.within(plan.options.ceiling):
                 variables.move(entry.variable, placement.layout)
                 setattr(entry.variable, ORIGIN, planning.Origin(for_parts, placement.decision))
         release_unlisted(structure)
@@ -198,8 +206,46 @@ class ModelState:
         self.plan = dataclasses.replace(self.plan, estimate=replanner.estimate)
         return False
 
+    def save_memory(self, given: Given, step: Program, is_first: bool) -> bool:
+        """Choose leaner options if the compiled `step` is over the limit. Returns whether it was.
+
+        It `is_first` unless the last call has led to it.
+        """
+        profile, own = automatic.profile_for(None), self.plan.options.fits_within
+        own_figures = automatic.limit_of(own, profile, False, True), step.memory_bytes() or 0
+        limits, sizes = zip(*cluster.exchange("a step's memory", list(own_figures)), strict=True)
+        if (needed := max(sizes)) <= min(limits):
+            return False
+        earlier = self._fitter_of(self.structure, self.distribution)
+        if is_first or earlier is None:
+            self._fitter = None
+            asked = self.make_plan(self.structure, self.distribution, self.whole)
+            problem = self.trace_step(given, ())
+            earlier = Fitter(asked, problem, profile, min(limits), earlier)
+        self._fitter = None
+        try:
+            chosen = earlier.smaller(needed, step.temporary_bytes() or 0)
+        except LayoutError:
+            self.give(self.distribution, self.whole)  # a smaller batch may need none of it
+            raise
+        # Unlike processors may round a tie differently.
+        *others, offload = cluster.of_process_0("the options that save memory", list(chosen))
+        earlier.choose(Sizes._make([*others, tuple(offload)]))
+        self._fitter = self._purpose(self.structure, self.distribution), earlier
+        return True
+
+    @staticmethod
+    def _purpose(structure: Structure, distribution: Distribution) -> Hashable:
+        return distribution, distribution._options(), identity(structure)
+
+    def _fitter_of(self, structure: Structure, distribution: Distribution) -> Fitter | None:
+        is_valid = self._fitter and self._fitter[0] == self._purpose(structure, distribution)
+        return self._fitter[1] if self._fitter and is_valid else None
+
     def drop_parts(self) -> bool:
         """Plan again without micro-batches, if they were the planner's idea. Returns if it did."""
+        if fitter := self._fitter_of(self.structure, self.distribution):
+            return fitter.without_parts()
         replanner = self._replanner_of(self.distribution)
         return replanner is not None and replanner.without_parts()
 

@@ -120,7 +120,11 @@ def _trace_once(
         if entry.role == "weight"
     ]
     about = graph, batch.rows, weights, marker.paths, others, engine
-    return Problem(*about, {}, parts=parts, chunk_growth=heads.growth)
+    updates_last = any(
+        one.global_clipnorm or isinstance(one, keras.optimizers.LossScaleOptimizer)
+        for one in structure.optimizers.values()
+    )
+    return Problem(*about, {}, parts=parts, chunk_growth=heads.growth, updates_last=updates_last)
 
 
 class _Marker(Interceptor):

@@ -112,7 +112,7 @@ def has_squares(model, length=11):
     ("function", "mask"),
     [
         (masked, "causal, padding"),
-        (by_matmul, "a formula" if ON_TENSORFLOW else "causal"),
+        pytest.param(by_matmul, "a formula" if ON_TENSORFLOW else "causal", id="by_matmul"),
         (grouped_and_capped, "a formula"),
         (biased, "a formula"),
         (with_a_sink, "causal, padding, a sink"),

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 import pathlib
 import random
 import tempfile
@@ -13,8 +14,11 @@ import pytest
 
 import keras_dtensor as kd
 from keras_dtensor import attention, cluster
+from keras_dtensor.backends.xla import offload
 from keras_dtensor.backends.xla.micro_batches import schedule
 from keras_dtensor.backends.xla.pipelines import sharing
+from keras_dtensor.parallel.auto.fitting import Fitter
+from keras_dtensor.training import state
 
 from ..attention import kernels
 from ..support import ON_TENSORFLOW
@@ -246,6 +250,19 @@ MOVING = ("switch", "restore", "resume")
 
 
 @contextlib.contextmanager
+def over_its_limit(seed: int):
+    """The first step under a `memory_limit` is over it, and gets any of the leaner options."""
+    limits, rng = itertools.chain([1], itertools.repeat(2**40)), random.Random(seed)
+    automatic = mock.Mock(wraps=state.automatic, AutoParallel=kd.AutoParallel)
+    automatic.limit_of = lambda *_: next(limits)
+    with (
+        mock.patch.object(state, "automatic", automatic),
+        mock.patch.object(Fitter, "smaller", lambda own, *_: rng.choice(own._left or [own.sizes])),
+    ):
+        yield
+
+
+@contextlib.contextmanager
 def _settings(case: Case):
     """For attention in blocks, four tokens are a long sequence, and two blocks that overlap."""
     with contextlib.ExitStack() as stack:
@@ -259,6 +276,8 @@ def _settings(case: Case):
         # Dependencies across examples would be refused. With enough passes they are exact.
         if any("across_examples" in part.tags for part in models.parts_of(case.net)):
             stack.enter_context(mock.patch.object(schedule, "MAX_COSTLY_PASSES", 99))
+        stack.enter_context(mock.patch.object(offload, "LEAST_BYTES", 16))
+        stack.enter_context(over_its_limit(case.first.layouts))
         if "fused_kernel" in case.net.options and not ON_TENSORFLOW:
             stack.enter_context(kernels.whole_kernel())
             stack.enter_context(kernels.ring_kernels())

@@ -14,7 +14,16 @@ from .cases import Case, Spread
 from .models import LENGTH, parts_of
 
 AXES = ("batch", "model", "other")
-OPTIONS = ("remat", "sequence_parallel", "saved_plan", "reversed_devices")
+# The keywords that each of these options stands for. See `actions.over_its_limit` too.
+KEYWORDS = {
+    "remat": {"remat": True},
+    "selective": {"remat": "selective"},
+    "sequence_parallel": {"sequence_parallel": True},
+    "tiles": {"tile_tokens": 2},
+    "offload": {"offload": ("optimizer", "weights", "activations")},
+    "over_the_limit": {"memory_limit": "64GiB"},
+}
+OPTIONS = (*KEYWORDS, "saved_plan", "reversed_devices")
 # Drawn more often than those, and at most one of them.
 PARTS = {
     "two_parts": {"micro_batches": 2},
@@ -151,8 +160,7 @@ WITH_SEQUENCES = (*WITH_RULES, "hybrid", "experts", "context", "pipeline")
 
 
 def make_distribution(spread: Spread, model: keras.Model, case: Case, batch, folder: pathlib.Path):
-    flags = {name: True for name in ("remat", "sequence_parallel") if name in spread.options}
-    flags |= next((PARTS[name] for name in spread.options if name in PARTS), {})
+    flags = {k: v for name in spread.options for k, v in (KEYWORDS | PARTS).get(name, {}).items()}
     distribution = KINDS[spread.kind](spread, model, case, **flags)
     if "saved_plan" not in spread.options:
         return distribution

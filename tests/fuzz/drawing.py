@@ -5,6 +5,7 @@ import functools
 import itertools
 import math
 import operator
+import os
 
 import hypothesis
 from hypothesis import strategies as st
@@ -29,19 +30,23 @@ CONFLICTS = [
     ("clipnorm", "global_clipnorm clipvalue"),
     ("global_clipnorm", "clipvalue"),
     ("mixed_on_tensorflow", "regularised regularised_head added_loss"),
+    ("on_tensorflow", "float8"),  # if it is frozen
+    ("kept_tf_function", "qlora"),  # it goes on reading the kernels that `quantize` has deleted
     ("metric", "custom_step"),  # our custom steps update no metrics
     # A copy has the adapter merged into its kernel, or is a stock model without the custom step.
     ("lora lora_everywhere peft_lora qlora lora_disabled", "deepcopy clone"),
     ("clone", "custom_step"),
     # What the docs refuse.
     ("unbuilt", "stateful_rnn"),
-    ("placed", "remat table pipeline"),
+    ("placed", "remat selective table pipeline"),
+    ("on_dtensor", "packed_attention"),
+    ("float8", "lora_everywhere peft_lora qlora lora_disabled freeze"),
     ("table", "accumulation ema jitted_step"),
     ("placed", "jitted_step"),
     ("saved_plan", "scope"),
     # A quantised layer has other weights than those that the plan or the rules were made for.
     ("qlora", "saved_plan tensor_parallel drawn_layouts annotated"),
-    ("view", "parts_beside_other_axes"),
+    ("view", "parts_beside_other_axes over_the_limit"),
     ("inexact_parts", "table stateful_rnn"),
     # Inexact parts give the whole batch's numbers only where all is a plain mean over the rows.
     (
@@ -77,6 +82,9 @@ def features(case: Case) -> set[str]:
         "custom_step": case.training.step != "stock_step",
         "mixed_on_tensorflow": ON_TENSORFLOW and case.net.precision != "float32",
         "inexact_lookups": ON_TENSORFLOW and {"ids", "inexact_parts"} <= found,
+        "on_tensorflow": ON_TENSORFLOW,
+        "kept_tf_function": ON_TENSORFLOW and found & {"layers_in_jit", "mixture_in_jit"},
+        "on_dtensor": os.environ["KERAS_DTENSOR_ENGINE"] == "dtensor",
         "one_process": case.processes == 1,
         "two_processes": case.processes == 2,
         "parts_beside_other_axes": any(map(has_parts_beside_other_axes, spreads_in_use(case))),
@@ -196,6 +204,8 @@ def tidied(case: Case) -> Case:
     )
     if len(spreads_in_use(case)) == 1:
         second = Spread(mesh=(1, 1))
+    if os.environ["KERAS_DTENSOR_ENGINE"] == "dtensor":
+        first, second = (without(without(x, "over_the_limit"), "offload") for x in (first, second))
     net = without(case.net, "unbuilt") if case.net.kind == "functional" else case.net
     if not any("attention" in name or "bias" in name for name in net.blocks):
         net = without(net, "fused_kernel")

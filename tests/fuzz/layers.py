@@ -122,3 +122,58 @@ class DenseEmbedding(keras.layers.Embedding):
 
     def call(self, ids):
         return ops.matmul(ops.one_hot(ids, self.input_dim), self.embeddings)
+
+
+@registered
+class WrittenAttention(Masked):
+    """Causal and soft-capped, by two products and a softmax."""
+
+    def build(self, input_shape):
+        width = input_shape[-1]
+        self.kernel = self.add_weight((width, 2, width), Drawn(), name="kernel")
+
+    def call(self, x):
+        query, shared = ops.einsum("btw,wnh->btnh", x, self.kernel), ops.stack([x, -x], 2)
+        scores = 2 * ops.tanh(ops.einsum("btnh,bsnh->bnts", query, shared) / 2)
+        places = ops.arange(x.shape[1])
+        weights = ops.softmax(ops.where(places[:, None] >= places, scores, -1e9))
+        return ops.mean(ops.einsum("bnts,bsnh->btnh", weights, shared), 2)
+
+
+class _Reader(keras.Layer):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.attention = keras.layers.MultiHeadAttention(
+            2, 3, use_bias=False, kernel_initializer=Drawn(), name="attention"
+        )
+
+    def build(self, shapes):
+        self.attention.build(shapes["tokens"], shapes["tokens"])
+
+    def call(self, inputs):
+        x, mask = inputs["tokens"], inputs["padding_mask"]
+        return x + self.attention(x, x, attention_mask=mask[:, None])
+
+
+@registered
+class TwoDocuments(Masked):
+    """A row's first token is a document, and the rest another. Unless `packs`, each goes alone."""
+
+    def __init__(self, packs, **kwargs):
+        super().__init__(**kwargs)
+        self.packs, self.reader = packs, _Reader(name="reader")
+
+    def build(self, input_shape):
+        self.reader.build({"tokens": input_shape})
+
+    def call(self, x):
+        x, ones = 0.9 * x, ops.ones_like(x[..., 0], "int32")  # the product has no Keras mask
+        if self.packs:
+            ids = ones + ops.minimum(ops.arange(x.shape[1]), 1)
+            return self.reader({"tokens": x, "document_ids": ids})
+        parts = slice(0, 1), slice(1, None)
+        alone = ({"tokens": x[:, own], "padding_mask": ones[:, own] > 0} for own in parts)
+        return ops.concatenate(list(map(self.reader, alone)), 1)
+
+    def get_config(self):
+        return super().get_config() | {"packs": self.packs}

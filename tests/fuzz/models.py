@@ -22,6 +22,8 @@ from .layers import (
     Penalty,
     Residual,
     Tied,
+    TwoDocuments,
+    WrittenAttention,
     registered,
 )
 from .training import STEPS
@@ -150,6 +152,8 @@ def look_up(parts, ids):
 STEMS = {
     "floats": Part(lambda m: [m.dense()]),
     "masked_floats": Part(lambda m: [layers.Masking(name=f"{m.name}_mask"), m.dense()]),
+    # It is frozen and reads the inputs, so both sides round the same values.
+    "float8": Part(lambda m: [m.dense(dtype="float8_from_float32", trainable=False)]),
     "ids": Part(lambda m: [m.embedding()], tags=("integers",)),
     "masked_ids": Part(lambda m: [m.embedding(mask_zero=True)], tags=("integers",)),
     "tied_ids": Part(lambda m: [m.embedding(layers.ReversibleEmbedding)], tags=("integers",)),
@@ -194,6 +198,15 @@ BLOCKS = {
         lambda m: [m.drawn(layers.GroupQueryAttention, 2, 4, 2, sliding_window=2)],
         lambda parts, x: x + parts[0](x, x, use_causal_mask=True),
         ("in_blocks",),
+    ),
+    "written_attention": Part(lambda m: [WrittenAttention(name=m.name)], tags=("in_blocks",)),
+    "dropped_attention": Part(
+        lambda m: [m.drawn(layers.MultiHeadAttention, 2, 3, dropout=0.3, seed=3)],
+        lambda parts, x: parts[0](x, x),
+        ("in_blocks", "random"),
+    ),
+    "packed_attention": Part(
+        lambda m: [TwoDocuments(not m.stock, name=m.name)], tags=("in_blocks",)
     ),
     "relative_bias": Part(lambda m: [BiasedAttention(True, name=m.name)], tags=("in_blocks",)),
     "bias_by_key": Part(lambda m: [BiasedAttention(False, name=m.name)], tags=("in_blocks",)),

@@ -72,3 +72,17 @@ def test_a_weightless_model_is_quantised_without_values(mode, tmp_path):
     kd.save(reference, tmp_path)
     kd.restore(model, tmp_path, kd.FullySharded())
     assert_close(model.predict_on_batch(ids), reference(ids))
+
+
+def test_enabling_lora_reads_no_quantised_kernel(monkeypatch):
+    with kd.weightless():
+        model = keras.Sequential([keras.Input((256,)), keras.layers.Dense(7)])
+        model.quantize("int4")
+        read = []
+        stock = keras.ops.bitwise_and
+        monkeypatch.setattr(
+            keras.src.ops, "bitwise_and", lambda x, y: read.append(x) or stock(x, y)
+        )
+        kd.enable_lora(model, 2)
+    assert read and all(isinstance(x, keras.KerasTensor) for x in read)
+    assert [tuple(w.shape) for w in model.trainable_weights] == [(256, 2), (2, 7)]

@@ -240,7 +240,7 @@ def test_when_nothing_fits_the_model_is_left_as_it_was():
     needs = r"no plan fits in 97.7 KiB.*needs about \d+.*optimizer state.*d0/kernel"
     with pytest.raises(kd.LayoutError, match=needs) as caught:
         model.fit(*rows(8), distribution=kd.AutoParallel(memory_limit="100kB"))
-    assert "use more than 4 devices" in str(caught.value)
+    assert "use 8 devices, with tensor=8: saves about" in str(caught.value)
     assert not any(isinstance(weight, kd.Variable) for weight in model.weights)
     np.testing.assert_equal(model.get_weights(), before)
 

@@ -42,10 +42,11 @@ def test_a_plan_of_version_3_trains_like_one_device():
 
 
 @once
-def test_a_plan_is_written_as_version_3_was():
-    assert (
-        files.dump_plan(kd.Plan.load(HERE / "plan_v3.json")) == (HERE / "plan_v3.json").read_text()
-    )
+def test_a_plan_of_version_4_trains_like_one_device_and_is_written_as_it_was():
+    plan = kd.Plan.load(HERE / "plan_v4.json")
+    assert (plan.memory_limit, plan.options.offload) == (2**30, ("optimizer",))
+    assert_fits_like_stock(lambda: mlp("adam"), plan, normal(11, 8), normal(11, 4), 4)
+    assert files.dump_plan(plan) == (HERE / "plan_v4.json").read_text()
 
 
 @once
@@ -139,7 +140,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, encoding):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 1', '"version": 4', "version 4.*Upgrade"),
+        ('"version": 1', '"version": 5', "version 5.*Upgrade"),
         ('"engine"', '"stages": {"layers/0": 0}, "engine"', "layers/0.*no pipeline"),
         ('"engine"', '"roles": {"model": "fsdp"}, "engine"', r'roles\["model"\].*batch_axes'),
         ('"engine"', '"roles": {"batch": "rows"}, "engine"', "data, fsdp, .*tensor"),
@@ -194,7 +195,8 @@ def test_the_command_plans_for_devices_that_are_not_here(tmp_path, monkeypatch, 
     assert kd.Plan.load("plan.json").mesh.size == 64
     assert "d0/kernel" in pathlib.Path("plan.html").read_text()
     assert main(["plan", source, "--check", "plan.json", "--batch-size", "128"]) == 0
-    assert capsys.readouterr().out.startswith(str(kd.Plan.load("plan.json").mesh))
+    verdict, mesh, *_ = capsys.readouterr().out.splitlines()
+    assert verdict.startswith("Fits: ") and mesh.startswith(str(kd.Plan.load("plan.json").mesh))
 
 
 @once

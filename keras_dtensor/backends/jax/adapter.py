@@ -10,6 +10,7 @@ import jax
 import keras
 import numpy as np
 
+from ... import _compat as keras_compat
 from ... import cluster
 from ...patching import Patch
 from ...sharding import Layout, blocks
@@ -74,9 +75,13 @@ class Adapter:
         return Cell.empty(Spec(spec.shape, self.input_dtype(spec.dtype)), layout)
 
     def native(self, cell: Cell) -> Any:
-        array = cell.store(XlaStore).array
-        if array.shape == cell.shape:
-            return array
+        store = cell.store(XlaStore)
+        if store.is_on_host and keras_compat.in_symbolic_scope():
+            zeros = jax.numpy.zeros(cell.shape, cell.dtype)
+            if isinstance(zeros, jax.core.Tracer):  # Keras only wants shapes, so fetch nothing
+                return zeros
+        if store.array.shape == cell.shape and not store.is_on_host:
+            return store.array
         layout = blocks.even_layout(cell.shape, cell.layout)
         with self.eagerly():
             return arrays.from_shards(cell.shape, layout, cell.source())

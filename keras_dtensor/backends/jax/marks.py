@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -49,6 +50,7 @@ def evaluate(graph: Any, arguments: Sequence[Any]) -> list[Any]:
             equation.outvars,
             not equation.effects,
             equation.params["note"] if equation.primitive is mark else None,
+            is_costly=_is_costly(equation),
         )
         for equation in jaxpr.eqns
     ]
@@ -60,6 +62,19 @@ def evaluate(graph: Any, arguments: Sequence[Any]) -> list[Any]:
 def _barrier(arrays: list[Any]) -> list[Any]:
     with jax.named_scope(tags.ORDERS):
         return jax.lax.optimization_barrier(arrays)
+
+
+def _is_costly(equation: Any) -> bool:
+    name = equation.primitive.name
+    if name == "dot_general":
+        summed, shape = equation.params["dimension_numbers"][0][0], equation.invars[0].aval.shape
+        return math.prod(shape[d] for d in summed) > remat.CHEAP_TERMS
+    if name in ("conv_general_dilated", "pallas_call") or name.startswith("dot_product_attention"):
+        return True
+    inner = (x for jaxpr in jaxprs_in_params(equation.params) for x in jaxpr.eqns)
+    return any(
+        _is_costly(x) or (name == "while" and x.primitive.name == "dot_general") for x in inner
+    )
 
 
 def _hides_marks(equation: Any) -> bool:

@@ -25,6 +25,8 @@ class Op(NamedTuple):
     note: Note | None = None
     # Those of the placement that it was traced in.
     devices: Devices | None = None
+    # Whether it is attention or a large product, which selective recomputation does not repeat.
+    is_costly: bool = False
 
 
 class Rules(dict[str, Function]):

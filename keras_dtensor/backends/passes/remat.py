@@ -21,6 +21,10 @@ GATHERS = GATHER_KERNEL, GATHER_SEQUENCE = "gather a kernel", "gather a sequence
 # The name of a mark before whose gradient the weights' gradients so far are completed. XLA would
 # put those off, and keep their inputs, during what follows.
 CATCH_UP = "complete the gradients"
+# The end of the name of a mark before which only the cheap ops are recomputed.
+SELECTIVE = " selectively"
+# A product is costly if it sums more terms than this for each result, as LoRA's second does not.
+CHEAP_TERMS = 64
 # A kernel's gather may run ahead by this many products, which is about one block of a transformer.
 PREFETCH = 8
 
@@ -266,7 +270,8 @@ def _segments(ops: Sequence[Op]) -> tuple[dict[str, list[Op]], list[bool]]:
     for name, own in members.items():
         repeated = []
         for op in reversed(own):
-            if op.pure and any(key in wanted and key not in kept for key in op.outputs):
+            is_repeatable = op.pure and not (op.is_costly and name.endswith(SELECTIVE))
+            if is_repeatable and any(key in wanted and key not in kept for key in op.outputs):
                 repeated.append(op)
                 wanted.update(op.inputs)
         segments[name] = repeated[::-1]

@@ -157,7 +157,9 @@ class Functionalizer:
                 is_flow = op.type in (*graphs.LOOPS, *graphs.BRANCHES)
                 run = functools.partial(self._apply_in, tags.only(scope), op, wanted)
                 pure = not is_flow and not _compat.is_stateful(op)
-                yield remat.Op(run, inputs, outputs, pure, graphs.note_of(op))
+                yield remat.Op(
+                    run, inputs, outputs, pure, graphs.note_of(op), None, graphs.is_costly(op)
+                )
                 continue
             (body,) = self._graphs.called(op)
             results = list(itertools.compress(body.outputs, wanted))

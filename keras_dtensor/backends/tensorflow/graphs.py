@@ -11,6 +11,7 @@ import tensorflow as tf
 from ...sharding import Axes
 from ..passes import tags
 from ..passes.graph import Note
+from ..passes.remat import CHEAP_TERMS
 from . import _compat
 from .tracer import HOST, SHARD_ROWS
 
@@ -122,6 +123,15 @@ class Graphs:
 def is_random(op: tf.Operation) -> bool:
     """Whether `op` draws from TensorFlow's global stream."""
     return op.type in ("Multinomial", "TruncatedNormal") or op.type.startswith("Random")
+
+
+def is_costly(op: tf.Operation) -> bool:
+    """Return whether `op` is a convolution, or a product that sums many terms for each result."""
+    if op.type not in ("MatMul", "BatchMatMulV2", "Einsum"):
+        return op.type.startswith("Conv")
+    # The operands have m * k and k * n values, and the result m * n.
+    a, b, result = (x.shape.num_elements() or 1 for x in (*op.inputs, *op.inputs, *op.outputs)[-3:])
+    return a * b > result * CHEAP_TERMS**2
 
 
 def describe(op: tf.Operation) -> str:

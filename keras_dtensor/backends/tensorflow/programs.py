@@ -185,7 +185,7 @@ class GraphProgram(Program):
         self._batch = dataclasses.replace(batch, sample=())
         self._programs: dict[tuple[Spec, ...], Program] = {}
         self.first = self._program_for([*step.batch_arrays(batch.sample), *step.live_arrays(False)])
-        self.shares_blocks = self.first.shares_blocks
+        self.shares_blocks, self.host_bytes = self.first.shares_blocks, self.first.host_bytes
 
     def fingerprint(self) -> str:
         return self._step.fingerprint()

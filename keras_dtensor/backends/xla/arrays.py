@@ -23,7 +23,7 @@ from .. import pool
 from ..aliases import ArrayLike, DTypeLike, Function
 from ..protocols import FREE
 from ..storage import transfer
-from . import _compat, control_dependencies, hosts, targets, threads, topology
+from . import _compat, control_dependencies, hosts, offload, targets, threads, topology
 
 # An array of up to this many values goes to all its devices in one call.
 SMALL_SIZE = 2**18
@@ -125,7 +125,9 @@ def sharding(mesh: Mesh, axes: Axes) -> NamedSharding:
     return NamedSharding(jax_mesh(mesh), PartitionSpec(*spec))
 
 
-def from_shards(shape: Shape, layout: Layout, source: Source, dtype: DTypeLike = None) -> jax.Array:
+def from_shards(
+    shape: Shape, layout: Layout, source: Source, dtype: DTypeLike = None, on_host: bool = False
+) -> jax.Array:
     """Build a padded, sharded array from `source`, reading only the local shards.
 
     `dtype` is for a process that has no device of the mesh, and so reads no shard.
@@ -133,15 +135,19 @@ def from_shards(shape: Shape, layout: Layout, source: Source, dtype: DTypeLike =
     targets = list(jax_mesh(layout.mesh).devices.flat)
     padded, placed = blocks.padded_shape(shape, layout), sharding(layout.mesh, layout.axes)
     pieces, parts = transfer.cut(shape, layout, source, owners(layout.mesh)), []
-    if math.prod(padded) <= SMALL_SIZE and placed.addressable_devices:
+    if on_host:
+        placed = placed.with_memory_kind(offload.HOST)
+    elif math.prod(padded) <= SMALL_SIZE and placed.addressable_devices:
         held = {n: block for block, positions in pieces for n in positions}
         own = [held[n] for n in sorted(held)]
         with jax.enable_x64(True):
             put = _compat.block_putter(jax.ShapeDtypeStruct(padded, own[0].dtype, sharding=placed))
             return put(own, [targets[n] for n in sorted(held)]).block_until_ready()
     for block, positions in pieces:
+        block = block.astype(dtype, copy=False) if on_host else block
         with jax.enable_x64(True):  # the dtype is already settled; TensorFlow's may be 64-bit
-            copies = [jax.device_put(block, targets[position]) for position in positions]
+            places = (offload.place(targets[n], True) if on_host else targets[n] for n in positions)
+            copies = [jax.device_put(block, place) for place in places]
         # Waiting lets the host block go before the next one is made.
         parts += jax.block_until_ready(copies)
         del block

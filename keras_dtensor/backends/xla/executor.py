@@ -37,6 +37,7 @@ from . import (
     sums,
 )
 from .arrays import pad, sharding
+from .micro_batches import tiles
 from .stores import XlaStore
 
 # Enough to keep the devices busy, and few enough that Ctrl-C is prompt and memory is bounded.
@@ -74,6 +75,7 @@ class XlaProgram(Program):
                 out_shardings=([x.sharding for x in changed], outputs),
             ).lower(changed, kept, *inputs)
             sums.count_initial_values_once(lowered)
+            tiles.apply(lowered, batch)
             if batch.cut:
                 self.replicated.update(micro_batches.apply(lowered, batch.cut))
             constraints.apply(lowered, batch, [*changed, *kept])
@@ -109,8 +111,8 @@ class XlaProgram(Program):
         """Start one step, put the new state in the cells, and return the outputs."""
         if len(self._in_flight) == STEPS_IN_FLIGHT:
             self._in_flight.popleft().block_until_ready()
-        changed = [cell.store(XlaStore) for cell in self._changed]
-        kept = [cell.store(XlaStore).array for cell in self._kept]
+        changed = [cell.store(XlaStore).rest(False) for cell in self._changed]
+        kept = [cell.store(XlaStore).rest(False).array for cell in self._kept]
         hosts.order.wait(self._chain)
         with self._precision():
             arguments = [store.surrender() for store in changed], kept, *inputs
@@ -146,6 +148,7 @@ def lowered_on_one_mesh(step: PureStep, batch: Batch) -> jax.stages.Lowered:
     inputs = (padded(*spec, batch.layout(spec)) for spec in batch.specs)
     lowered = jax.jit(on_padded_arrays(step, batch), keep_unused=True).lower(*state, *inputs)
     sums.count_initial_values_once(lowered)
+    tiles.apply(lowered, batch)
     return lowered
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import os
 import warnings
 from collections.abc import Iterator
 from numbers import Integral
@@ -16,6 +15,7 @@ from ...planner.profiles import DeviceProfile, name_for
 from ...sharding import Layout, LayoutError, LayoutMap, Mesh, Placement, Plan
 from ...sharding.decisions import Decider, Decision
 from ...sharding.layout import names_in
+from ...sharding.options import AUTO, Options
 from ...sharding.records import layer_of
 from ...sharding.sizes import parse_bytes, show_bytes
 from ...variables import annotating
@@ -33,7 +33,7 @@ OBJECTIVES = ("time", "traffic")
 MIN_UNEVEN_ROWS = 8
 
 
-@takes_options(without=("sequence_parallel", "reduce_dtype", "pipeline_pieces"))
+@takes_options(without=("memory_limit", "sequence_parallel", "reduce_dtype", "pipeline_pieces"))
 class AutoParallel(FullySharded):
     """Picks the mesh's shape and every layout from the traced step, when the model first runs.
 
@@ -90,7 +90,7 @@ class AutoParallel(FullySharded):
         self._shape_is_given = given is not None
         self.layout_map, self.objective = layout_map, objective
         self.memory_limit: int | None = None
-        if memory_limit is not None:
+        if memory_limit not in (None, AUTO):
             self.memory_limit = parse_bytes(memory_limit, "memory_limit")
         self._profile = profile
         self.profile = profile_for(profile)
@@ -99,27 +99,12 @@ class AutoParallel(FullySharded):
         choice = super()._slots(weight, layout)
         return choice and choice._replace(decision=Decision(Decider.AUTO, " (provisional)"))
 
-    def _limit(self, runs_here: bool = True) -> int:
-        """Return the memory limit of a device: the user's, or else the least that is known.
+    def _options(self) -> Options:
+        return dataclasses.replace(super()._options(), fits_within=None)  # it plans for its limit
 
-        If the step `runs_here`, a profile can't promise more than these devices have.
-        """
-        backend = backends.current()
-        named = self.profile.memory if self._profile is not None else None
-        own = self.memory_limit and parse_bytes(self.memory_limit, "memory_limit")
-        device = backend.device_memory() if runs_here else None
-        if own and device and own > device:
-            warnings.warn(
-                f"memory_limit is {show_bytes(own)}, but a device offers only "
-                f"{show_bytes(device)}, so the step may run out of memory. Lower the limit, or on "
-                f"GPUs under XLA raise {pool.VARIABLES[0]}.",
-                stacklevel=2,
-            )
-        least = min(filter(None, (named, device)), default=None)
-        if found := own or least or self.profile.memory:
-            return found
-        physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-        return physical * cluster.size() // backend.device_count()
+    def _limit(self, runs_here: bool = True) -> int:
+        own = super()._options().fits_within
+        return limit_of(own, self.profile, self._profile is not None, runs_here)
 
     def _candidates(self, structure: Structure) -> Iterator[Distribution]:
         """Yield, for each mesh to try, a distribution with the user's own layouts alone."""
@@ -147,6 +132,30 @@ class AutoParallel(FullySharded):
         """A snapshot of the attributes that a plan depends on."""
         rules = [(key, tuple(x.axes)) for key, x in (self.layout_map or {}).items()]
         return self.memory_limit, self.objective, self.profile, rules, self._options()
+
+
+def limit_of(
+    given: int | str | None, profile: DeviceProfile, is_named: bool, runs_here: bool
+) -> int:
+    """Return the memory limit of a device: the user's, or else the least that is known.
+
+    If the step `runs_here`, a profile can't promise more than these devices have.
+    """
+    backend = backends.current()
+    named = profile.memory if is_named else None
+    own = given if isinstance(given, int) else None
+    device = backend.device_memory() if runs_here else None
+    if own and device and own > device:
+        warnings.warn(
+            f"memory_limit is {show_bytes(own)}, but a device offers only "
+            f"{show_bytes(device)}, so the step may run out of memory. Lower the limit, or on "
+            f"GPUs under XLA raise {pool.VARIABLES[0]}.",
+            stacklevel=2,
+        )
+    least = min(filter(None, (named, device)), default=None)
+    if found := own or least or profile.memory:
+        return found
+    return pool.physical() * cluster.size() // backend.device_count()
 
 
 def profile_for(given: DeviceProfile | str | None) -> DeviceProfile:
@@ -183,7 +192,7 @@ def estimated(plan: Plan, problem: Problem, profile: DeviceProfile) -> Plan:
     return dataclasses.replace(
         plan,
         replicated=tuple(note for note in plan.replicated if note not in outdated),
-        estimate=search.estimate(plan.remat).estimate,
+        estimate=dataclasses.replace(search.estimate(plan.remat).estimate, capacity=profile.memory),
         compiled=None,
     )
 
@@ -246,7 +255,7 @@ class Chooser:
             return plan
         found, self._attempts = self._search.smallest(), self.ATTEMPTS
         if found.estimate.memory_bytes > self.limit * self.DOUBT ** (2 * checked):
-            raise self._refusal(found, f"about {show_bytes(found.estimate.memory_bytes)}")
+            raise self._refusal(found)
         return self._plan(found)
 
     def smaller(self, needed: int) -> Plan:
@@ -254,7 +263,7 @@ class Chooser:
         last, found = self._last, None
         assert last is not None
         if self._attempts >= self.ATTEMPTS:
-            raise self._refusal(last, f"{show_bytes(needed)}, says the compiler")
+            raise self._refusal(last, needed)
         self._attempts += 1
         # The estimate errs differently on each mesh, so the others lose only some of the doubt.
         own = last.estimate.memory_bytes * min(self.limit / needed, 1 - 0.01 * self._attempts)
@@ -310,24 +319,16 @@ class Chooser:
             self._structure, Planned(draft, self._auto._is_default), own.engine
         )
 
-    def _refusal(self, smallest: Solution, needed: str) -> LayoutError:
-        tensors, mesh = self._problem.graph.tensors, smallest.grid.mesh
-        largest = sorted(self._problem.weights, key=lambda w: -tensors[w.tensor].bytes)[:3]
-        sizes = ", ".join(f"{w.path} {show_bytes(tensors[w.tensor].bytes)}" for w in largest)
-        ways = [
-            "raise memory_limit, if the devices have more",
-            f"use more than {mesh.size} devices",
-            f"take fewer than {self._problem.rows} rows at a time, with micro_batches",
-            'compute in "mixed_bfloat16"',
-            "keep less optimizer state, with LoRA, frozen layers, Lion or Adafactor",
-        ]
+    def _refusal(self, smallest: Solution, compiled: int | None = None) -> LayoutError:
+        from ...planner import advice
+        from .sizes import nearest, sizing_of
+
+        sizing, plan = sizing_of(self._problem, self._auto.profile), self._plan(smallest)
+        about = sizing, nearest(plan), compiled or smallest.estimate.memory_bytes, self.limit
+        error = advice.refusal("no plan fits", f"on {plan.mesh}", *about, compiled is not None)
         if self._fixed or self._auto._shape_is_given:
-            ways.append("leave the mesh and more of the layouts to the planner")
-        return LayoutError(
-            f"no plan fits in {show_bytes(self.limit)} per device. The smallest, on {mesh}, needs "
-            f"{needed}: {smallest.estimate.show_memory()}. The largest weights are "
-            f"{sizes or 'none'}. Ways out:\n" + "\n".join(f"  - {way}" for way in ways)
-        )
+            error.args = (f"{error}\n  - leave the mesh and more of the layouts to the planner",)
+        return error
 
 
 def _search(problem: Problem, grids: list[Grid], profile: DeviceProfile) -> Search:

@@ -44,7 +44,7 @@ class Replanner:
 
     def policy(self, structure: Structure) -> Distribution:
         """The plan, or the provisional layouts if the model has changed since."""
-        return self._policy if _identity(structure) == self._model else self.auto
+        return self._policy if identity(structure) == self._model else self.auto
 
     def is_due(self, structure: Structure, step: str, arrays: Sequence[Any]) -> bool:
         if step not in STEPS:
@@ -62,7 +62,7 @@ class Replanner:
         limit = min(cluster.exchange("the memory limit", self.auto._limit()))
         chooser = Contest(self.auto, structure, problem, limit)
         self._adopt(chooser.best(checked=problem.engine == "xla"))
-        self._chooser, self._model = chooser, _identity(structure)
+        self._chooser, self._model = chooser, identity(structure)
         self._step, self._size = step, _size(arrays)
 
     def compiled(self, step: str, needed: int) -> bool:
@@ -105,7 +105,7 @@ def _size(arrays: Sequence[Any]) -> int:
     return sum(math.prod(array.shape) for array in arrays)
 
 
-def _identity(structure: Structure) -> Hashable:
+def identity(structure: Structure) -> Hashable:
     """What a plan is made for, besides the step."""
     weights = [entry.variable for entry in structure.entries if entry.role == "weight"]
     return (

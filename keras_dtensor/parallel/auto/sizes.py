@@ -6,12 +6,14 @@ import dataclasses
 import itertools
 from typing import TYPE_CHECKING
 
+from ...planner import savings
 from ...planner.problem import Problem
 from ...planner.profiles import DeviceProfile
 from ...sharding import LayoutError, Plan, records
 from ...sharding.decisions import HYBRID_DECIDERS
 from ...sharding.hybrid import AXES, Candidate, Sizes
 from ...sharding.layout import names_in
+from ...sharding.options import SELECTIVE
 from ...variables import scopes
 from ...variables.structure import Structure
 from .. import pipeline, planning, tensor
@@ -49,8 +51,10 @@ def nearest(plan: Plan) -> Sizes:
         is_stored = 2 * sum(p.bytes for p in split) > sum(p.bytes for p in weights)
         found[records.FSDP if role == records.DATA and is_stored else role] *= size
     options = plan.options
-    more = options.pipeline_pieces, options.micro_batches, bool(plan.remat) or options.finds_remat
-    return Sizes._make((*found.values(), *more, options.sequence_parallel))
+    recomputes = bool(plan.remat) or options.finds_remat
+    remat = SELECTIVE if recomputes and options.selective_remat else recomputes
+    more = options.pipeline_pieces, options.micro_batches, remat, options.sequence_parallel
+    return Sizes._make((*found.values(), *more, options.tile_tokens, options.offload))
 
 
 def estimated(plan: Plan, problem: Problem, profile: DeviceProfile) -> Plan:
@@ -60,15 +64,11 @@ def estimated(plan: Plan, problem: Problem, profile: DeviceProfile) -> Plan:
     tell more nearly what `HybridParallel`'s own layouts hold on accelerators.
     """
     sizes = nearest(plan)
-    if not sizes.pipeline == sizes.context == sizes.expert == 1:
-        estimate = _sizing(problem, profile).estimate(sizes)
-        return dataclasses.replace(plan, estimate=estimate, compiled=None)
-    plan = distribution.estimated(plan, problem, profile)
     is_hybrid = all(p.decision.by in HYBRID_DECIDERS for p in plan.placements if p.role == "weight")
-    if plan.estimate and profile.reduce_scatter and is_hybrid:
-        memory = _sizing(problem, profile).estimate(sizes).memory
-        return dataclasses.replace(plan, estimate=dataclasses.replace(plan.estimate, memory=memory))
-    return plan
+    if (is_hybrid and profile.reduce_scatter) or sizes.pipeline * sizes.context * sizes.expert > 1:
+        estimate = sizing_of(problem, profile).estimate(sizes)
+        return dataclasses.replace(plan, estimate=estimate, compiled=None)
+    return distribution.estimated(plan, problem, profile)
 
 
 class Contest:
@@ -87,10 +87,15 @@ class Contest:
         # By how much the compiler has found the sizes' memory above its estimate.
         self._excess = 1.0
         if self._is_free():
-            self._sizing = _sizing(problem, auto.profile)
-            given = Sizes(micro_batches=options.micro_batches, remat=options.finds_remat)
+            self._sizing = sizing_of(problem, auto.profile)
+            keywords = options.keywords()
+            given = Sizes(**{name: keywords[name] for name in savings.MEANS})
             # Inexact parts would change the numbers, so only the user may ask for them.
             self._ranked = self._sizing.ranked(auto.mesh.size, given, options.exact_micro_batches)
+            if not self._fitting():  # only then are tiles and offload worth the search
+                leanest = (x for x in self._ranked if x.remat is True and x.data == 1)
+                found = (y for x in leanest for y in savings.beside(self._sizing, given, x))
+                self._ranked = self._sizing.fastest_first(dict.fromkeys([*self._ranked, *found]))
 
     def _is_free(self) -> bool:
         auto, model = self._auto, self._structure.layers["."]
@@ -145,7 +150,7 @@ class Contest:
         self._last, sizes = fitting[0], fitting[0].sizes
         hybrid = HybridParallel(**self._options.keywords() | sizes._asdict(), devices=sizes.devices)
         plan = planning.make_plan(self._structure, hybrid, self._problem.engine)
-        plan = completed(plan, self._structure, self._problem, sizes.remat)
+        plan = completed(plan, self._structure, self._problem, bool(sizes.remat))
         estimate = self._sizing.estimate(sizes)
         return self._told(dataclasses.replace(plan, estimate=estimate, memory_limit=self.limit))
 
@@ -164,7 +169,7 @@ class Contest:
         return dataclasses.replace(plan, estimate=estimate)
 
 
-def _sizing(problem: Problem, profile: DeviceProfile) -> Sizing:
+def sizing_of(problem: Problem, profile: DeviceProfile) -> Sizing:
     from ...planner.sizing import Sizing  # SciPy is slow to import
     from ...planner.workload import Workload
 

@@ -17,20 +17,20 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
 
+from ... import cuts
 from ...cuts import CrossExampleDependency, Cut
+from ...passes import tags
 from ...protocols import Batch
 from .. import _compat
 from . import reading, regions, rules
 from .placements import Rows, Split
 from .reading import Block, Op, Value
 from .schedule import Schedule
-from .slicing import MicroBatch, Native
+from .slicing import MicroBatch, Native, integer
 from .writing import Writer, replacing_main, write
 
-# Unasked, a product is tiled if it widens its tokens this many times, and gives each device more
-# than `LARGE` values. A tile then has about `TILE` of them, which keeps a GPU busy.
-HEAD_RATIO, LARGE, TILE = 8, 2**29, 2**28
 _PRODUCTS = "dot_general", "dot"
 
 
@@ -40,25 +40,36 @@ class _Tiled(NamedTuple):
     schedule: Schedule
     inputs: list[Value]
     outputs: list[Value]
+    # The inputs that are cut into tiles.
+    tokens: list[Value]
 
 
-def apply(lowered: Any, batch: Batch, most_tokens: int | None) -> bool:
-    """Rewrite `lowered` in place, and return whether anything is tiled.
+def apply(lowered: Any, batch: Batch) -> None:
+    """Rewrite `lowered` in place, and add what is tiled to the batch's `tiled`.
 
-    With `most_tokens`, every region is tiled in which a device would have more tokens than that.
+    With the option `tile_tokens`, that is every region in which a device would have more tokens.
     """
-    least = 0 if most_tokens else LARGE * batch.parts * batch.context_parts
+    if batch.tiled is None or not batch.lengths:
+        return
+    most_tokens = batch.options.tile_tokens
+    least = 0 if most_tokens else cuts.LARGE_LOGITS * batch.parts * batch.context_parts
     products = _compat.operations(lowered, [f"stablehlo.{name}" for name in _PRODUCTS])
-    if not batch.lengths or not any(math.prod(op.result.type.shape) > least for op in products):
-        return False
+    if not [op for op in products if op.result.type.has_static_shape and _size(op) > least]:
+        return
     module = lowered.compiler_ir()
     with module.context, ir.Location.unknown():
         entry, block = reading.read(module)
         ops, tiled = _with_tiles(block, batch, most_tokens)
+        for op, (schedule, *_) in tiled.items():
+            count = -(-schedule.cut.chunks // schedule.cut.step)
+            batch.tiled[tags.read_layer(str(op.location))] = count
         if tiled:
             with replacing_main(module, entry) as results:
                 results += _written(block, ops, tiled, entry.arguments)
-    return bool(tiled)
+
+
+def _size(product: Any) -> int:
+    return math.prod(product.result.type.shape)
 
 
 def _with_tiles(
@@ -101,10 +112,8 @@ def _ways(product: Op, batch: Batch, most_tokens: int | None) -> Iterator[tuple[
             continue
         if most_tokens and result.size > narrow:
             count = math.ceil(batch.rows * length / (devices * parts * most_tokens))
-        elif result.size >= HEAD_RATIO * narrow and result.size > LARGE * devices * parts:
-            count = math.ceil(result.size / (devices * parts * TILE))
         else:
-            continue
+            count = cuts.tiles_of_head(result.size / (devices * parts), result.size / narrow)
         if cut := Cut.of(length, batch.context_parts, count):
             yield Rows(dimension, cut.run), cut, narrow
 
@@ -137,7 +146,11 @@ def _scheduled(
     whole = {x for group in schedule.whole_ops for op in group for x in op.outputs}
     whole.update(x for one in schedule.passes for x in one.results)
     is_saved = whole.isdisjoint(copies[value] for value in region.wide)
-    return _Tiled(schedule, inputs, outputs) if is_saved else None
+    return (
+        _Tiled(schedule, inputs, outputs, [x for x in inputs if x in region.starts])
+        if is_saved
+        else None
+    )
 
 
 def _written(
@@ -151,8 +164,13 @@ def _written(
         if found is None:
             writer.run((op, Split.whole(op)) for op in run)
             continue
-        schedule, inputs, outputs = tiled[found]
+        schedule, inputs, outputs, tokens = tiled[found]
+        given = {x: made[x, None] for x in inputs}
         with found.location:
-            results = write(schedule, [made[x, None] for x in inputs])
+            # XLA would otherwise fill the totals of all the regions at once, when the step begins.
+            barrier = stablehlo.OptimizationBarrierOp([integer(0), *(given[x] for x in tokens)])
+            zero, *late = barrier.results
+            given.update(zip(tokens, late, strict=True))
+            results = write(schedule, list(given.values()), zero)
         made.update(zip(((x, None) for x in outputs), results, strict=True))
     return [made[x, None] for x in block.results]

@@ -33,8 +33,11 @@ def replacing_main(module: ir.Module, entry: Any) -> Iterator[list[Native]]:
     passmanager.PassManager.parse("builtin.module(symbol-dce)").run(module.operation)
 
 
-def write(schedule: Schedule, arguments: Sequence[Native]) -> list[Native]:
-    """Emit the step at the current insertion point, and return its results."""
+def write(schedule: Schedule, arguments: Sequence[Native], zero: Native = None) -> list[Native]:
+    """Emit the step at the current insertion point, and return its results.
+
+    With a scalar `zero`, the loops' totals start from that.
+    """
     block = schedule.block
     given: dict[PlacedValue, Native] = {
         (x, None): native for x, native in zip(block.arguments, arguments, strict=True)
@@ -43,12 +46,14 @@ def write(schedule: Schedule, arguments: Sequence[Native]) -> list[Native]:
     for ops, following in itertools.zip_longest(schedule.whole_ops, schedule.passes):
         outside.run((op, Split.whole(op)) for op in ops)
         if following and following.results:
-            results = _write_pass(schedule, following, given)
+            results = _write_pass(schedule, following, given, zero)
             given.update(zip(((x, None) for x in following.results), results, strict=True))
     return [given[x, None] for x in block.results]
 
 
-def _write_pass(schedule: Schedule, one: Pass, outside: dict[PlacedValue, Native]) -> list[Native]:
+def _write_pass(
+    schedule: Schedule, one: Pass, outside: dict[PlacedValue, Native], zero: Native
+) -> list[Native]:
     """Emit one pass as a `while` loop. A short last micro-batch gets its own copy of the body."""
     (chunks, _, step), placements = schedule.cut, schedule.placed.of(one.results)
     taken: dict[PlacedValue, Native] = {
@@ -64,7 +69,13 @@ def _write_pass(schedule: Schedule, one: Pass, outside: dict[PlacedValue, Native
             for total, x, placement in triples
         ]
 
-    start = [integer(0), *map(zeros, map(MicroBatch.total_type, one.results, placements))]
+    def filled(kind: Any) -> Native:
+        if zero is None:
+            return zeros(kind)
+        scalar = stablehlo.convert(ir.RankedTensorType.get([], kind.element_type), zero)
+        return stablehlo.broadcast_in_dim(kind, scalar, [])
+
+    start = [integer(0), *map(filled, map(MicroBatch.total_type, one.results, placements))]
     end, kinds = chunks - chunks % step, [x.type for x in start]
     loop = stablehlo.WhileOp(kinds, start)
     test, body = (region.blocks.append(*kinds) for region in loop.regions)

@@ -15,6 +15,7 @@ StableHLO as if one mesh held it all, and then:
    `boundaries` mends the cuts, and `canonical` sorts the ops so that alike groups read the same.
 4. `programs` compiles each group for its mesh, once for all those with the same text and layouts.
 5. `building` orders the programs, and the sends and receives between them, as a list of `actions`.
+6. `offloading` adds the transfers of what waits in host memory, if anything does.
 
 No op is changed, so the numbers are those of the uncut step.
 """
@@ -26,6 +27,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -34,19 +36,20 @@ from jax.extend.mlir import ir
 from .... import cluster
 from ....sharding import Layout, Mesh
 from ....sharding.blocks import padded_shape
+from ....sharding.options import ACTIVATIONS
 from ....sharding.schedules import StageTask
 from ... import progress, staging
 from ...aliases import Function, Tree
-from ...blocks import Blocks
+from ...blocks import LEAST_BLOCKS, Blocks
 from ...protocols import Batch, Input, Listing, Program, PureStep, Spec
 from ...results import Result
 from ...storage import transfer
 from ...storage.cell import Cell
-from .. import arrays, debugging, executor, hosts
+from .. import arrays, debugging, executor, hosts, offload
 from .. import targets as gpus
 from ..micro_batches import reading
 from ..stores import XlaStore
-from . import costs
+from . import costs, offloading
 from .actions import Run, Values
 from .building import EVERYWHERE, FED, STORED, Argument, Builder, Target, for_host
 from .programs import LoweredStep, is_here
@@ -58,7 +61,8 @@ def compile_step(
     step: PureStep, batch: Batch, precision: executor.Precision = contextlib.nullcontext
 ) -> Program:
     """Compile a step by blocks if many are alike, and otherwise by stages or as one program."""
-    if batch.calls and batch.anchored is None and (blocks := batch.calls.blocks()):
+    least = 2 if batch.options.offload else LEAST_BLOCKS  # transfers fall between programs
+    if batch.calls and batch.anchored is None and (blocks := batch.calls.blocks(least)):
         stages = batch.stages or staging.Staging(
             batch.mesh, batch.axes, step.cells, 1, is_pipelined=True, has_tags=False
         )
@@ -134,6 +138,7 @@ class Pipeline(Program):
             built.action_list(),
             {key: n for n, key in enumerate(built.arguments)},
         )
+        self._on_host = self._offload(specs)
         # For each of the batch's arrays on each mesh that reads it: number, padded spec, layout.
         self._fed = {
             slot: (numbers[slot[0]] - len(self._state), specs[numbers[slot[0]]], layout)
@@ -142,7 +147,34 @@ class Pipeline(Program):
         self._feeder = functools.cache(executor.feeder)
         self._memory = self._local_memory(specs)
         if not gpus.current.get():  # a dry run has compiled every stage, and may be alone
-            self._memory = max(cluster.exchange("the stages' memory", self._memory))
+            told = cluster.exchange("the stages' memory", self._memory)
+            self._memory = [*max(own[:2] for own in told), max(own[2] for own in told)]
+        self.host_bytes = self._memory[2]
+        if not gpus.current.get():
+            offload.require_room(self.host_bytes * len(arrays.memory("bytes_limit")))
+
+    def _offload(self, specs: Sequence[Spec]) -> list[bool]:
+        """Add the transfers to the actions, and return whether each cell rests on the host."""
+        given, sizes, cells = self.action_list, {}, []
+        if not self._batch.options.offload:
+            return [False] * len(self._state)
+        if ACTIVATIONS in self._batch.options.offload:
+            made = costs.results_of_programs(given)
+            sizes = {slot: size for slot, size in made if size >= offload.LEAST_BYTES}
+            sizes = {slot: size for slot, size in sizes.items() if slot not in given.results}
+        state, changed = set(), set()
+        for number, (key, cell) in enumerate(zip(given.arguments, self._state, strict=False)):
+            size, slots = costs.share(specs[number], cell.layout), [(key, cell.layout.mesh)]
+            is_asked = cell in self._batch.offloaded and cell not in self._step.patched
+            cells.append(is_asked and size >= offload.LEAST_BYTES)
+            if cells[-1] and number < len(self._changed):
+                changed.add(slots[0])
+                slots.append(given.results[number])
+            if cells[-1]:
+                sizes |= dict.fromkeys(slots, size)
+                state.update(slots)
+        self.action_list = offloading.offloaded(given, sizes, state, changed)
+        return cells
 
     def _argument(self, cell: Cell) -> Argument:
         is_stored = cell in self._stages.anchored and self._stages.computes_on(cell.layout.mesh)
@@ -154,18 +186,18 @@ class Pipeline(Program):
         return Target(cell.layout, is_direct and self._stages.computes_on(cell.layout.mesh), number)
 
     def _local_memory(self, specs: Sequence[Spec]) -> list[int]:
-        """Return the peak bytes and the working bytes of this process's fullest stage."""
-        held: collections.Counter[Mesh] = collections.Counter()
-        layouts = (cell.layout for cell in self._state)
-        for spec, layout in (
-            *zip(specs, layouts, strict=False),
-            *(x[1:] for x in self._fed.values()),
-        ):
+        """Return the peak, the working and the host's bytes of this process's fullest stage."""
+        held: collections.Counter[Any] = collections.Counter()
+        for spec, cell, on_host in zip(specs, self._state, self._on_host, strict=False):
+            mesh = cell.layout.mesh
+            held[offloading.Host(mesh) if on_host else mesh] += costs.share(spec, cell.layout)
+        for _, spec, layout in self._fed.values():
             held[layout.mesh] += costs.share(spec, layout)
         peaks = costs.peaks(self.action_list, held)
-        return max(
-            ([n, n - held[mesh]] for mesh, n in peaks.items() if is_here(mesh)), default=[0, 0]
-        )
+        meshes = [mesh for mesh in peaks if isinstance(mesh, Mesh) and is_here(mesh)]
+        on_hosts = [size for mesh, size in peaks.items() if not isinstance(mesh, Mesh)]
+        fullest = max(([peaks[mesh], peaks[mesh] - held[mesh]] for mesh in meshes), default=[0, 0])
+        return [*fullest, max(on_hosts, default=0)]
 
     def fingerprint(self) -> str:
         return self._fingerprint
@@ -208,6 +240,11 @@ class Pipeline(Program):
         if len(self._in_flight) == executor.STEPS_IN_FLIGHT:
             jax.block_until_ready(self._in_flight.popleft())
         stores = [x.store(XlaStore) if is_here(x.layout.mesh) else None for x in self._state]
+        # What leaves the devices goes first, and makes room.
+        for on_host in (True, False):
+            for store, wanted in zip(stores, self._on_host, strict=True):
+                if store and wanted == on_host:
+                    store.rest(on_host)
         hosts.order.wait(self)
         count = len(self._changed)
         with self._precision(), _noting_losses(stores[:count]):
@@ -215,8 +252,9 @@ class Pipeline(Program):
                 zip(self.action_list.arguments, self._state, stores, strict=False)
             ):
                 array = store and (store.surrender() if number < count else store.array)
-                values[key, cell.layout.mesh] = array
-            replay = None if cluster.job else functools.partial(self._on_host, batch)
+                slot = key, cell.layout.mesh
+                values[offloading.on_host(slot) if self._on_host[number] else slot] = array
+            replay = None if cluster.job else functools.partial(self._replay, batch)
             if self._stages.is_pipelined or not debugging.forbidden():
                 results = self.action_list.run(values)
                 debugging.check(results, None if self._stages.has_tags else replay)
@@ -229,7 +267,7 @@ class Pipeline(Program):
         hosts.order.started(self, self._in_flight[-1])
         return results[count:]
 
-    def _on_host(self, batch: Sequence[Input]) -> tuple[Function, Sequence[Tree]]:
+    def _replay(self, batch: Sequence[Input]) -> tuple[Function, Sequence[Tree]]:
         """Return the uncut step and host copies of its arguments, to find the op behind a NaN."""
         state = (
             [np.asarray(cell.store(XlaStore).array) for cell in cells]

@@ -5,7 +5,7 @@ Programs and sends are dispatched asynchronously. The host waits only for a loop
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -92,7 +92,7 @@ class ActionList(NamedTuple):
         """
         for action in self.actions:
             values.update(zip(action.writes, action.start(values), strict=True))
-            if check and not isinstance(action, Send):
+            if check and isinstance(action, Run | Loop):
                 check([values[slot] for slot in action.writes])
             for slot in action.frees:
                 del values[slot]
@@ -104,6 +104,16 @@ class ActionList(NamedTuple):
             yield action
             if isinstance(action, Loop):
                 yield from action.body.all_actions()
+
+
+def set_frees(action_list: ActionList, lasting: Collection[Key] = ()) -> None:
+    """Have each array freed by the last action that uses it, unless its key is in `lasting`."""
+    needed = set(action_list.results)
+    for action in reversed(action_list.actions):
+        slots = dict.fromkeys((*action.reads, *action.writes))
+        action.frees = [x for x in slots if x not in needed and x[0] not in lasting]
+        needed.difference_update(action.writes)
+        needed.update(action.reads)
 
 
 @dataclass(eq=False)

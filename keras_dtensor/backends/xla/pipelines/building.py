@@ -28,7 +28,7 @@ from ..micro_batches.reading import Block, Op
 from ..micro_batches.schedule import Schedule
 from ..micro_batches.slicing import MicroBatch
 from . import sharing
-from .actions import Action, ActionList, Key, Loop, Run, Send, Slot
+from .actions import Action, ActionList, Key, Loop, Run, Send, Slot, set_frees
 from .grouping import Grouping
 from .layouts import Layouts, arriving, even
 from .locating import Locations, Origin, bytes_of
@@ -130,7 +130,7 @@ class Builder:
             for group in (group for group in self._groups if isinstance(group.mesh, Mesh)):
                 self._put_results_first(group)
             sharing.require_arrays(self._groups, step.can_pass)
-            if is_outermost:
+            if is_outermost and not step.batch.options.offload:
                 self._require_sharing()
         self._layouts = self._lay_out()
         self._numbers: dict[Item, int] = collections.defaultdict(itertools.count().__next__)
@@ -147,7 +147,7 @@ class Builder:
         self._write(self._order())
         self.results = self._deliver()
         lasting = {key for key, x in zip(self.arguments, arguments, strict=True) if x.lasts}
-        self._free(lasting)
+        set_frees(self.action_list(), lasting)
 
     # Modules
 
@@ -408,14 +408,6 @@ class Builder:
         mesh = layout.mesh if layout else self._makers[result].mesh
         assert isinstance(mesh, Mesh)
         return mesh
-
-    def _free(self, lasting: Collection[Key]) -> None:
-        """Have each slot freed by the last action that uses it, unless its key is in `lasting`."""
-        needed = set(self.results)
-        for action in reversed(self.actions):
-            slots = dict.fromkeys((*action.reads, *action.writes))
-            action.frees = [x for x in slots if x not in needed and x[0] not in lasting]
-            needed.update(slots)
 
     def copied_weights(self) -> list[int]:
         """Return the numbers of the weights and slots that are sent to another mesh."""

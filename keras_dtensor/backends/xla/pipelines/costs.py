@@ -16,6 +16,7 @@ from ....sharding.sites import Site
 from ...protocols import Listing, Sent, Spec
 from .. import arithmetic, hlo
 from .actions import Action, ActionList, Loop, Run, Send, Slot
+from .offloading import Transfer
 from .programs import StageProgram
 
 
@@ -26,6 +27,13 @@ def share(spec: Spec, layout: Layout) -> int:
 
 def _share(array: jax.ShapeDtypeStruct) -> int:
     return math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize
+
+
+def results_of_programs(action_list: ActionList) -> Iterator[tuple[Slot, int]]:
+    """Yield what this process's programs write, with the bytes of one device's shard."""
+    for action in action_list.actions:
+        if isinstance(action, Run) and action.program:
+            yield from zip(action.writes, map(_share, action.program.outputs), strict=True)
 
 
 def peaks(action_list: ActionList, held: Mapping[Mesh, int]) -> collections.Counter[Mesh]:
@@ -44,11 +52,16 @@ def peaks(action_list: ActionList, held: Mapping[Mesh, int]) -> collections.Coun
     for action in action_list.actions:
         if isinstance(action, Send):
             add(zip(action.writes, (share(*one) for one in action.sent), strict=True))
+        elif isinstance(action, Transfer):
+            now[action.writes[0][1]] -= sizes.pop(action.writes[0], 0)
+            add([(action.writes[0], action.size)])
+            now[action.reads[0][1]] -= action.size * action.consumes
         elif isinstance(action, Loop):
             most |= peaks(action.body, now)
         elif isinstance(action, Run) and (program := action.program):
-            spare = (n for n in program.donated if n < len(action.reads))
-            now[action.mesh] -= sum(_share(program.inputs[n]) for n in spare)
+            for n in (n for n in program.donated if n < len(action.reads)):
+                now[action.mesh] -= _share(program.inputs[n])
+                sizes.pop(action.reads[n], None)
             add(zip(action.writes, map(_share, program.outputs), strict=True))
             working = program.compiled.memory_analysis().temp_size_in_bytes
             most[action.mesh] = max(most[action.mesh], now[action.mesh] + working)
