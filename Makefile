@@ -132,6 +132,8 @@ benchmarks: $(VENV)/.benchmarks $(CUDA)/.done $(TRL)/.done
 	$(environment.cuda) $(BIN)/python benchmarks/starts.py
 	$(environment.cuda) $(BIN)/python benchmarks/attention.py
 	$(environment.cuda) $(BIN)/python benchmarks/post_training.py
+	$(environment.cuda) $(BIN)/python benchmarks/limits.py
+	$(environment.cuda) $(BIN)/python benchmarks/estimates.py
 	$(BIN)/python benchmarks/embeddings.py
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/checkpoints.py

@@ -14,11 +14,12 @@ ROOT = pathlib.Path(__file__).parents[1]
 # Each part's command, and the second of the run by which it must end. Time left over is passed on.
 PARTS = {
     "The self-test": ("-m keras_dtensor doctor --self-test", 70),
-    "LoRA beside PEFT": ("benchmarks/beside_peft.py", 250),
-    "The GPU tests": ("-m pytest --quiet --gpu -m gpu tests/backends/test_gpu.py", 370),
-    "GPT-2's speed and memory": ("benchmarks/speed.py --only gpu --rounds 1", 470),
-    "A real compile, and one without the device": ("benchmarks/for_gpus.py --only real", 500),
-    "A table of 20M x 128": ("benchmarks/embeddings.py --gpu --rounds 1", 530),
+    "LoRA beside PEFT": ("benchmarks/beside_peft.py", 220),
+    "Offload": ("benchmarks/offload.py", 310),
+    "The GPU tests": ("-m pytest --quiet --gpu -m gpu tests/backends/test_gpu.py", 400),
+    "GPT-2's speed and memory": ("benchmarks/speed.py --only gpu --rounds 1", 485),
+    "A real compile, and one without the device": ("benchmarks/for_gpus.py --only real", 510),
+    "A table of 20M x 128": ("benchmarks/embeddings.py --gpu --rounds 1", 535),
     "Routed experts beside dense ones": ("benchmarks/experts.py --only gpu", 565),
 }
 PROBE = "import jax, sys; sys.exit(jax.default_backend() != 'gpu')"
