@@ -33,6 +33,7 @@ CORE = {
     "embedding/test_config.py": JAX,
     "planner/test_files.py::test_version_1_files": JAX,
     "training/test_saving.py::test_format_1": JAX,
+    "planner/test_files.py::test_a_plan_of_version_4": JAX,
     # Values and parsers
     "cli/test_launch.py::test_bad_input_gets_one_line_without_keras_being_imported[doctor": JAX,
     "cluster/test_environment.py": JAX,

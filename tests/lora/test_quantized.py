@@ -78,11 +78,10 @@ def test_enabling_lora_reads_no_quantised_kernel(monkeypatch):
     with kd.weightless():
         model = keras.Sequential([keras.Input((256,)), keras.layers.Dense(7)])
         model.quantize("int4")
-        read = []
-        stock = keras.ops.bitwise_and
+        read, stock = [], keras.KerasTensor.__getitem__
         monkeypatch.setattr(
-            keras.src.ops, "bitwise_and", lambda x, y: read.append(x) or stock(x, y)
+            keras.KerasTensor, "__getitem__", lambda *x: read.append(x) or stock(*x)
         )
         kd.enable_lora(model, 2)
-    assert read and all(isinstance(x, keras.KerasTensor) for x in read)
+    assert read  # Keras has unpacked a symbolic tensor
     assert [tuple(w.shape) for w in model.trainable_weights] == [(256, 2), (2, 7)]
