@@ -41,7 +41,7 @@ CONFLICTS = [
     ("placed", "remat selective table pipeline"),
     ("on_dtensor", "packed_attention"),
     ("float8", "lora_everywhere peft_lora qlora lora_disabled freeze"),
-    ("table", "accumulation ema jitted_step"),
+    ("table", "accumulation ema jitted_step lora_everywhere peft_lora qlora lora_disabled"),
     ("placed", "jitted_step"),
     ("saved_plan", "scope"),
     # A quantised layer has other weights than those that the plan or the rules were made for.
