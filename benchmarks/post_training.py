@@ -96,6 +96,8 @@ def large(name, blocks):
     )
     # The reference's forward pass; and the policy's forward pass, recomputation and backward pass.
     least = 2 * (kernels + head + scores) + 6 * (kernels + head) + 8 * adapters + 9 * scores
+    # A block's last product is not recomputed, since no gradient needs its result.
+    least -= 2 * blocks * LLAMA_8B[2] * LLAMA_8B[3]
     whole = re.search(rf"\[({2 * PAIRS},{TOKENS}|{2 * PAIRS * TOKENS}),128256\]", step.text)
     flops = step.flops / (least * 2 * PAIRS * TOKENS)
     return {
