@@ -24,7 +24,7 @@ _LEAST_BLOCKS = 4
 
 def mixes(sizing: Sizing, given: Sizes, least: Sizes, may_cut: bool) -> Iterator[Sizes]:
     """Yield each mix that keeps the options `given`, and saves in each way as much as `least`."""
-    remats = _REMATS[_REMATS.index(least.remat) :] if sizing.trains else [given.remat]
+    remats = _REMATS[_REMATS.index(least.remat) :] if sizing.trains else [least.remat]
     parts = [count for count in sizing.part_counts(given, may_cut) if count >= least.micro_batches]
     for remat, count in itertools.product([given.remat] if given.remat else remats, parts):
         yield from beside(sizing, given, least._replace(remat=remat, micro_batches=count))
