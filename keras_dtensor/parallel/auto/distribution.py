@@ -24,6 +24,7 @@ from ...variables.variable import OWN_AXES
 from .. import planning
 from ..distributions import Choice, Distribution, FullySharded, ModelParallel, Planned, Weight
 from ..keywords import takes_options
+from .costing import nearest, sizing_of
 
 if TYPE_CHECKING:
     from ...planner.search import Limits, Search
@@ -321,7 +322,6 @@ class Chooser:
 
     def _refusal(self, smallest: Solution, compiled: int | None = None) -> LayoutError:
         from ...planner import advice
-        from .sizes import nearest, sizing_of
 
         sizing, plan = sizing_of(self._problem, self._auto.profile), self._plan(smallest)
         about = sizing, nearest(plan), compiled or smallest.estimate.memory_bytes, self.limit

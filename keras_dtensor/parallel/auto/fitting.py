@@ -12,7 +12,7 @@ from ...sharding.hybrid import Sizes
 from ...sharding.options import SELECTIVE
 from ...sharding.stages import Stage
 from . import distribution
-from .sizes import nearest, sizing_of
+from .costing import nearest, sizing_of
 
 # How far the working memory's estimate is taken to err, for options that were not compiled.
 DOUBT = 1.15

@@ -4,25 +4,20 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from typing import TYPE_CHECKING
 
 from ...planner import savings
 from ...planner.problem import Problem
 from ...planner.profiles import DeviceProfile
-from ...sharding import LayoutError, Plan, records
+from ...sharding import LayoutError, Plan
 from ...sharding.decisions import HYBRID_DECIDERS
-from ...sharding.hybrid import AXES, Candidate, Sizes
-from ...sharding.layout import names_in
-from ...sharding.options import SELECTIVE
+from ...sharding.hybrid import Candidate, Sizes
 from ...variables import scopes
 from ...variables.structure import Structure
 from .. import pipeline, planning, tensor
 from ..hybrid import HybridParallel
 from . import distribution
+from .costing import nearest, sizing_of
 from .distribution import AutoParallel, Chooser
-
-if TYPE_CHECKING:
-    from ...planner.sizing import Sizing
 
 RUNNERS_UP = 4
 # Sizes win if they take less than this share of the time of the solver's layouts. On accelerators
@@ -37,24 +32,6 @@ def completed(plan: Plan, structure: Structure, problem: Problem, remat: bool) -
     if plan.options.finds_stages:
         plan = pipeline.staged(plan, structure, pipeline.cut(plan, problem, remat))
     return plan.with_remat(distribution.blocks_of(problem)) if remat else plan
-
-
-def nearest(plan: Plan) -> Sizes:
-    """Return the sizes of the `HybridParallel` that is most like `plan`.
-
-    A batch axis counts as `fsdp` if it splits most of the weights' bytes.
-    """
-    weights = [p for p in plan.placements if p.role == "weight"]
-    found = dict.fromkeys(AXES, 1)
-    for (name, size), role in zip(plan.mesh.shape.items(), plan.roles, strict=True):
-        split = (p for p in weights if any(name in names_in(axis) for axis in p.layout.axes))
-        is_stored = 2 * sum(p.bytes for p in split) > sum(p.bytes for p in weights)
-        found[records.FSDP if role == records.DATA and is_stored else role] *= size
-    options = plan.options
-    recomputes = bool(plan.remat) or options.finds_remat
-    remat = SELECTIVE if recomputes and options.selective_remat else recomputes
-    more = options.pipeline_pieces, options.micro_batches, remat, options.sequence_parallel
-    return Sizes._make((*found.values(), *more, options.tile_tokens, options.offload))
 
 
 def estimated(plan: Plan, problem: Problem, profile: DeviceProfile) -> Plan:
@@ -167,10 +144,3 @@ class Contest:
         others = tuple(one for one in self._fitting() if one.sizes != sizes)[:RUNNERS_UP]
         estimate = dataclasses.replace(plan.estimate, nearest=sizes, runners_up=others)
         return dataclasses.replace(plan, estimate=estimate)
-
-
-def sizing_of(problem: Problem, profile: DeviceProfile) -> Sizing:
-    from ...planner.sizing import Sizing  # SciPy is slow to import
-    from ...planner.workload import Workload
-
-    return Sizing(Workload(problem), profile)
