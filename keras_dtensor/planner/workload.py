@@ -2,6 +2,7 @@
 
 Each figure is for the whole batch, and is kept by its extent: the size of the dimension that tensor
 parallelism would split. That is 1 where there is none, and 0 for a vocabulary, which is padded.
+It is -1 for values that are not split, and as wide as logits.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..backends.cuts import HEAD_RATIO
 from ..backends.passes.graph import Kind
 from ..sharding.options import SELECTIVE
 from . import dataflow, recomputing, tensor
@@ -20,7 +22,7 @@ from .dataflow import FUSED, Node, Use, Value
 from .problem import Problem, Weight
 from .stages import Segments
 
-NONE, VOCABULARY = 1, 0
+NONE, VOCABULARY, WIDE = 1, 0, -1
 
 
 class Weights(NamedTuple):
@@ -123,7 +125,10 @@ class Work:
 
     def _about(self, value: Value) -> tuple[int, bool]:
         split = self._splits.get(value)
-        return split.extent if split else NONE, value in self._tokens
+        of_tokens = value in self._tokens
+        if not split and of_tokens and value.tensor.bytes >= HEAD_RATIO * self._width > 0:
+            return WIDE, True
+        return split.extent if split else NONE, of_tokens
 
     def _add_weight(self, node: Node, dimension: int | None) -> None:
         weight = node.weight
@@ -181,11 +186,12 @@ class Work:
         if node.kind is Kind.LOOKUP:
             return
         narrow = [value.tensor.size for value in _values(node) if value in self._tokens]
-        if len(narrow) == 1 and not is_summed and self._lengths & set(result.tensor.shape):
+        if len(narrow) == 1 and self._lengths & set(result.tensor.shape):
             # LoRA's second product widens its tokens too, but only to the model's own width.
             least = max(narrow[0], self._width / result.tensor.itemsize)
             own = result.tensor.size, result.tensor.size / least
-            self.widest[extent] = max(self.widest.get(extent, own), own)
+            if (key := self._about(result)[0]) != NONE:
+                self.widest[key] = max(self.widest.get(key, own), own)
         weights = [use for use in node.uses if use.value.node.weight]
         for use in weights:
             weight = use.value.node.weight

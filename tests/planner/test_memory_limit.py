@@ -41,6 +41,17 @@ def test_a_step_is_brought_within_the_limit(kind, share):
     assert re.match(r"  Chosen: \w+=.*, which saves about .* and takes about \d+%", chosen)
 
 
+@once
+def test_tiles_are_chosen_for_a_head_that_tensor_parallelism_would_not_split():
+    with kd.weightless():
+        parts = layers.Embedding(5000, 64), layers.Dense(64, "gelu"), layers.Dense(5000)
+        model = keras.Sequential([keras.Input((256,), dtype="int32"), *parts])
+    model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    ids = keras.KerasTensor((4, 256), "int32")
+    plan = kd.plan(model, kd.FullySharded(memory_limit="8MiB"), (ids, ids))
+    assert plan.options.tile_tokens and plan.summary().startswith("Fits")
+
+
 @under_xla
 @pytest.mark.parametrize("limit", ["1GiB", "auto"])
 def test_a_step_that_fits_keeps_its_program(limit):
