@@ -147,7 +147,8 @@ def test_a_feature_is_patched_from_its_first_use_until_shutdown():
         model.predict(x, verbose=0), model.get_weights()
         assert changed() == rows()
         theirs = {name for o, name in changed() if "tensorflow" in str(o) and "keras" not in str(o)}
-        assert theirs <= {"_maybe_define_function", "_pfor_impl"}  # and none of its ops
+        # Of its ops only `@`, by which attention may be written.
+        assert theirs <= {"_maybe_define_function", "_pfor_impl", "__matmul__"}
 
         kd.relayout(x, kd.Layout(("batch", None), kd.Mesh({"batch": 2})))
         assert changed() == rows(patching.TENSORS) != rows()
