@@ -102,7 +102,8 @@ def test_a_weight_that_is_not_trained_needs_room_only_if_steps_write_it(
             self.average.assign(self.average * 0.5)
             return x @ self.fixed
 
-    monkeypatch.setattr(backends.current(), "device_memory", lambda: 1)
+    monkeypatch.setattr(backends.current(), "device_memory", lambda: 2**24)
+    monkeypatch.setattr(backends.current(), "peak_memory", lambda: 2**24)
     model = keras.Sequential([keras.Input((256,)), layer := Averaging(), keras.layers.Dense(1)])
     model.compile("sgd", "mse")
     fit(model, kd.callbacks.ShardedCheckpoint(tmp_path), x=X, y=X[:, :1])

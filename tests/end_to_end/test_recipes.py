@@ -133,7 +133,7 @@ def test_the_loss_and_the_gradients_are_those_of_trl_or_of_the_paper(
         ("chat", CHATS, "--quantize int8"),
         ("dpo", PAIRS, ""),
         ("distill", CHATS, "--lora 0 --teacher {} --quantize-teacher int8"),
-        ("grpo", TASKS, "--group 2 --batch-size 4 --length 32"),
+        ("grpo", TASKS, "--tensor 1 --group 2 --batch-size 4 --length 32"),
     ],
     ids=["chat", "dpo", "distill", "grpo"],
 )

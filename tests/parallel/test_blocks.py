@@ -144,7 +144,7 @@ def test_a_deeper_model_compiles_no_more_and_reports_the_whole_step(compiled, mo
     assert 2 < few == many < 2 * DEPTH
     assert re.search(r"programs? for block_0\.\.11 \(12 times\)", plan.summary())
     assert sum(runs for _, runs in hlo.programs(plan.compiled.text)) == 2 * 12 + 3
-    monkeypatch.setattr(Calls, "blocks", lambda self: Blocks())
+    monkeypatch.setattr(Calls, "blocks", lambda *_: Blocks())
     count, uncut = step(2 * DEPTH)
     assert count == 1 and not uncut.compiled.shared
     assert plan.compiled.flops == uncut.compiled.flops
@@ -184,7 +184,7 @@ def test_each_block_draws_its_own_dropout(compiled, monkeypatch):
 
     model = trained()
     assert shared_by(model)
-    monkeypatch.setattr(Calls, "blocks", lambda self: Blocks())
+    monkeypatch.setattr(Calls, "blocks", lambda *_: Blocks())
     assert_same_state(model, trained())
 
 
