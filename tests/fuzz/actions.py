@@ -166,7 +166,7 @@ def add_lora_everywhere(model: keras.Model) -> None:
 def add_peft_lora(model: keras.Model) -> None:
     if adaptable(model):
         kd.enable_lora(model, 2, alpha=3, targets=".*")
-        for factor in model.trainable_weights:
+        for factor in (w for w in model.weights if w.name.startswith("lora_")):  # frozen ones too
             factor.assign(Drawn()(factor.shape))
 
 
