@@ -152,7 +152,10 @@ def _checked(inputs: Mapping[str, Tensor]) -> Tensor:
 def _with_mask(given: Arguments) -> Arguments:
     (inputs, *rest), kwargs = given
     others = {name: x for name, x in inputs.items() if name != DOCUMENT_IDS}
-    return (others | {PADDING_MASK: ops.ones(inputs[DOCUMENT_IDS].shape, "int32")}, *rest), kwargs
+    ids = inputs[DOCUMENT_IDS]
+    # A step's mask is a constant. While Keras infers shapes, the rows may be unknown.
+    mask = ops.ones_like(ids, "int32") if None in tuple(ids.shape) else ops.ones(ids.shape, "int32")
+    return (others | {PADDING_MASK: mask}, *rest), kwargs
 
 
 def _with_positions(layer: keras.Layer, given: Arguments, packed: Packed) -> Arguments:

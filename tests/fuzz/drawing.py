@@ -31,7 +31,8 @@ CONFLICTS = [
     ("global_clipnorm", "clipvalue"),
     ("mixed_on_tensorflow", "regularised regularised_head added_loss"),
     ("on_tensorflow", "float8"),  # if it is frozen
-    ("kept_tf_function", "qlora"),  # it goes on reading the kernels that `quantize` has deleted
+    # It goes on reading the variables that it was traced with.
+    ("kept_tf_function", "qlora lora_everywhere peft_lora lora_disabled"),
     ("metric", "custom_step"),  # our custom steps update no metrics
     # A copy has the adapter merged into its kernel, or is a stock model without the custom step.
     ("lora lora_everywhere peft_lora qlora lora_disabled", "deepcopy clone"),

@@ -133,6 +133,11 @@ def test_more_cases(start):
         run_case(case)
 
 
+@pytest.mark.engines("jax", "tf-xla")
+def test_documents_in_a_model_that_is_built_for_any_number_of_rows():
+    run_case(Case(Net("subclassed", blocks=("packed_attention",)), actions=("fit",)))
+
+
 @pytest.mark.parametrize("name", REGRESSIONS)
 def test_a_case_that_once_failed(name):
     run_case(REGRESSIONS[name])

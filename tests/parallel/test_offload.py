@@ -82,9 +82,9 @@ def test_offloaded_state_is_made_on_the_host_and_can_be_read_written_and_saved(t
     kd.restore(restored, tmp_path / "saved")
     assert_close(restored.get_weights(), stock.get_weights())
     kd.distribute(model, kd.FullySharded()).train_on_batch(*DATA)
+    assert not any(map(is_on_host, kernel_and_slot(model)))
     stock.train_on_batch(*DATA)
     assert_same_state(model, stock)
-    assert not any(map(is_on_host, kernel_and_slot(model)))
 
 
 @under_xla
