@@ -110,8 +110,10 @@ def recounted(indices: Native, dimension: int, vector: int, entry: int) -> Nativ
     return stablehlo.select(is_it, stablehlo.iota(indices.type, dimension), indices)
 
 
-def zeros(kind: Any) -> Native:
-    scalar = stablehlo.convert(ir.RankedTensorType.get([], kind.element_type), integer(0))
+def zeros(kind: Any, zero: Native = None) -> Native:
+    """Return an array of zeros, which is spread from the scalar `zero` if that is given."""
+    zero = integer(0) if zero is None else zero
+    scalar = stablehlo.convert(ir.RankedTensorType.get([], kind.element_type), zero)
     return stablehlo.broadcast_in_dim(kind, scalar, [])
 
 

@@ -69,13 +69,8 @@ def _write_pass(
             for total, x, placement in triples
         ]
 
-    def filled(kind: Any) -> Native:
-        if zero is None:
-            return zeros(kind)
-        scalar = stablehlo.convert(ir.RankedTensorType.get([], kind.element_type), zero)
-        return stablehlo.broadcast_in_dim(kind, scalar, [])
-
-    start = [integer(0), *map(filled, map(MicroBatch.total_type, one.results, placements))]
+    types = map(MicroBatch.total_type, one.results, placements)
+    start = [integer(0), *(zeros(kind, zero) for kind in types)]
     end, kinds = chunks - chunks % step, [x.type for x in start]
     loop = stablehlo.WhileOp(kinds, start)
     test, body = (region.blocks.append(*kinds) for region in loop.regions)
