@@ -2,12 +2,20 @@
 
 import math
 import re
-import statistics
 import time
 
 import large_models
 import numpy as np
-from common import DEVICES, data_parallel_of, device_parts, measured, print_groups, require, show
+from common import (
+    DEVICES,
+    data_parallel_of,
+    device_parts,
+    measured,
+    print_groups,
+    require,
+    show,
+    speed_over_stock,
+)
 
 # The vocabulary, blocks, query heads, width, hidden units and key heads; and a batch.
 SMALL, ROWS, LENGTH = (1000, 2, 4, 256, 704, 2), 4, 1024
@@ -71,10 +79,7 @@ def gemma():
 
 
 def packed_rows():
-    rounds = [[measured("speed", name) for name in ("ours", "stock")] for _ in range(3)]
-    ours, stock = (side["loss"] for side in rounds[0])
-    require(math.isclose(ours, stock, rel_tol=1e-4), f"the losses are {ours} and {stock}")
-    ratio = statistics.median(ours["speed"] / stock["speed"] for ours, stock in rounds)
+    ratio = speed_over_stock()
     show("Packed: real tokens a second, over stock Keras's padded rows", f"{ratio:.2f}", "≥ 2.5")
 
 

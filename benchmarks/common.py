@@ -3,9 +3,11 @@
 import argparse
 import ast
 import json
+import math
 import os
 import re
 import resource
+import statistics
 import subprocess
 import sys
 
@@ -115,6 +117,14 @@ def measured(worker, *arguments, engine="jax"):
     """What one of the running script's workers returns. See `print_groups`."""
     script = sys.modules["__main__"].__file__
     return in_own_process(script, engine, worker, repr(arguments), devices=None, retries=2)
+
+
+def speed_over_stock():
+    """The median ratio of three rounds of the worker "speed", whose two losses must agree."""
+    rounds = [[measured("speed", name) for name in ("ours", "stock")] for _ in range(3)]
+    ours, stock = (side["loss"] for side in rounds[0])
+    require(math.isclose(ours, stock, rel_tol=1e-4), f"the losses are {ours} and {stock}")
+    return statistics.median(ours["speed"] / stock["speed"] for ours, stock in rounds)
 
 
 def print_groups(description, title, workers, groups, on_request=()):

@@ -131,3 +131,12 @@ def first_step(contender):
     seconds = time.perf_counter() - start
     require(len(device_parts(model.weights[0])) == DEVICES, "the model is not on every device")
     return {"seconds": seconds}
+
+
+def adapt(model, random):
+    """Put Keras's own LoRA on every linear layer, and draw the matrices from `random`."""
+    linear = [w.path.split("/")[-2] for w in model.weights if w.name == "kernel"]
+    model.backbone.enable_lora(8, sorted(set(linear)))
+    for weight in model.weights:  # the same on both sides
+        if weight.ndim > 1:
+            weight.assign(0.02 * random.standard_normal(weight.shape, "float32"))

@@ -1,9 +1,9 @@
 """LoRA on every linear layer. `large` is compiled for H100s and needs no GPU; `speed` is run."""
 
 import math
-import statistics
 import time
 
+import language_models
 import large_models
 import numpy as np
 from common import (
@@ -14,6 +14,7 @@ from common import (
     print_groups,
     require,
     show,
+    speed_over_stock,
 )
 
 LLAMA_8B, GPUS, TOKENS, RANK = (32, 32, 4096, 14336), 8, 4096, 16
@@ -62,11 +63,7 @@ def speed(contender):
     clock = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: ends.append(time.perf_counter()))
     with distribution.scope():
         model = models.LlamaCausalLM(models.LlamaBackbone(*WIDE))
-        linear = [w.path.split("/")[-2] for w in model.weights if w.name == "kernel"]
-        model.backbone.enable_lora(8, sorted(set(linear)))
-        for weight in model.weights:  # the same on both sides
-            if weight.ndim > 1:
-                weight.assign(0.02 * random.standard_normal(weight.shape, "float32"))
+        language_models.adapt(model, random)
         loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
         model.compile(keras.optimizers.SGD(0.1), loss, weighted_metrics=[])
         history = keras.Model.fit(model, x, ids[:, 1:], rows, 5, 0, [clock], shuffle=False).history
@@ -85,10 +82,7 @@ def large_rows():
 
 
 def speed_rows():
-    rounds = [[measured("speed", name) for name in ("ours", "stock")] for _ in range(3)]
-    ours, stock = (side["loss"] for side in rounds[0])
-    require(math.isclose(ours, stock, rel_tol=1e-4), f"the losses are {ours} and {stock}")
-    ratio = statistics.median(ours["speed"] / stock["speed"] for ours, stock in rounds)
+    ratio = speed_over_stock()
     show("Run on four CPUs: a wide Llama's speed over stock Keras's", f"{ratio:.2f}", "≥ 1.3")
 
 

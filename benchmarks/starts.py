@@ -115,11 +115,7 @@ def smollm2(contender):
     clock = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: ends.append(time.perf_counter()))
     with distribution.scope():
         model = models.LlamaCausalLM(models.LlamaBackbone(*SMOLLM2, tie_word_embeddings=True))
-        linear = [w.path.split("/")[-2] for w in model.weights if w.name == "kernel"]
-        model.backbone.enable_lora(8, sorted(set(linear)))
-        for weight in model.weights:  # the same on both sides
-            if weight.ndim > 1:
-                weight.assign(0.02 * random.standard_normal(weight.shape, "float32"))
+        language_models.adapt(model, random)
         loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
         model.compile(keras.optimizers.AdamW(1e-4), loss, weighted_metrics=[])
         start = time.perf_counter()
