@@ -686,6 +686,29 @@ def test_only_a_tracer_that_is_differentiated_has_a_gradient():
 
 
 @jax_only
+def test_an_ops_linearization_can_be_traced_once_and_replayed(monkeypatch):
+    import jax
+
+    from keras_dtensor.backends.jax import derivatives
+    from keras_dtensor.backends.xla import _compat as xla
+
+    def gradient(depth):
+        def total(x):
+            for number in range(depth):  # the same ops, with other numbers and parameters
+                x = jax.lax.integer_pow(jax.lax.sin(x), 2 + number % 2) * (number + 0.5)
+            return x.sum()
+
+        return jax.jit(jax.grad(total))(normal(5))
+
+    expected, calls, stock = gradient(8), [], inspect.unwrap(getattr(*xla.LINEARIZE_RULE))
+    counted = derivatives._reusing(lambda *a, **k: calls.append(a[0].name) or stock(*a, **k))
+    monkeypatch.setattr(*xla.LINEARIZE_RULE, counted)
+    monkeypatch.setattr(derivatives, "tracing", types.SimpleNamespace(current=True))
+    np.testing.assert_array_equal(gradient(8), expected)
+    assert calls.count("integer_pow") == 2
+
+
+@jax_only
 def test_cudnns_backward_kernel_is_called_as_jax_calls_it(monkeypatch):
     import jax
 

@@ -34,6 +34,11 @@ def physical() -> int:
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
+def pinnable() -> int:
+    """Return the bytes of this host's memory that offloaded arrays may take."""
+    return min(physical(), int(os.environ.get(PINNED) or physical()) * 2**30)
+
+
 def fraction() -> float:
     """Return the user's share, or else ours."""
     if (name := _chosen()) is None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
+
 import keras
 
 from .. import backends, context, patching
@@ -19,7 +21,8 @@ from .heads import Chunking, Head
 class Noting(context.Interceptor):
     """Remembers, for each output of a linear layer, the `Head` that would compute it again.
 
-    That takes time, so `fuses` is None until a loss asks for a head. The step is then traced again.
+    That takes time, so `fuses` is None until a loss asks for a head, and a layer like an earlier
+    one is passed over until a loss asks for its output. The step is then traced again.
     """
 
     # Whether the shortcut is turned off, and whether a loss has taken it.
@@ -27,7 +30,11 @@ class Noting(context.Interceptor):
 
     def __init__(self, fuses: bool | None) -> None:
         self.fuses = fuses
-        self._known: dict[int, tuple[Tensor, Head]] = {}
+        # By a tensor's id: the tensor, and its head or the layer that was passed over.
+        self._known: dict[int, tuple[Tensor, Head | keras.Layer]] = {}
+        # The first layer for each shape of kernel, and the ids of others that are heads too.
+        self._firsts: dict[Hashable, keras.Layer] = {}
+        self._wanted: set[int] = set()
 
     def end(self) -> None:
         self._known.clear()
@@ -35,10 +42,19 @@ class Noting(context.Interceptor):
     def layer_output(self, trace: Trace, output: context.Output) -> None:
         if not self.fuses:
             return
-        if head := heads.head_of(output.layer, *output.arguments, output.original):
-            self._known[id(output.original)] = output.original, head
-        if found := self._known.get(id(output.original)):
+        layer, tensor = output.layer, output.original
+        if self._is_repeated(layer):
+            self._known[id(tensor)] = tensor, layer
+        elif head := heads.head_of(layer, *output.arguments, tensor):
+            self._known[id(tensor)] = tensor, head
+        if found := self._known.get(id(tensor)):
             self._known[id(output.tensor)] = output.tensor, found[1]
+
+    def _is_repeated(self, layer: keras.Layer) -> bool:
+        if type(layer) is not keras.layers.Dense or id(layer) in self._wanted:
+            return False
+        shapes = tuple(tuple(weight.shape) for weight in layer.weights)
+        return self._firsts.setdefault(shapes, layer) is not layer
 
     def take(self, trace: Trace, logits: Tensor) -> Head | None:
         """Return the head that made `logits`, if one did, and mark its outputs as bypassed."""
@@ -47,8 +63,13 @@ class Noting(context.Interceptor):
             raise context.Retrace
         if id(logits) not in self._known:
             return None
-        patching.use(patching.BYPASSES)
         head = self._known[id(logits)][1]
+        if not isinstance(head, Head):
+            # All at once, since a model may have more heads than a step may have traces.
+            passed = (made for _, made in self._known.values() if not isinstance(made, Head))
+            self._wanted.update(map(id, passed))
+            raise context.Retrace
+        patching.use(patching.BYPASSES)
         trace.effects.bypassed += [tensor for tensor, made in self._known.values() if made is head]
         return head
 

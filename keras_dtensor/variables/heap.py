@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator
 
 # New objects between two collections while a step is traced. Python's own figure is 700 or 2,000.
-_BETWEEN_COLLECTIONS = 200_000
+_BETWEEN_COLLECTIONS = 2_000_000
 
 
 def trim() -> None:

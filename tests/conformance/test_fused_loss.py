@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+from unittest import mock
 
 import keras
 import numpy as np
@@ -9,9 +10,10 @@ import pytest
 from keras import layers, ops
 
 import keras_dtensor as kd
+from keras_dtensor.losses import heads
 
 from ..backends.test_compiled_steps import compiled  # noqa: F401
-from ..support import assert_close, assert_same_state, integers, normal
+from ..support import assert_close, assert_fits_like_stock, assert_same_state, integers, normal
 from .test_memory_savers import language_model, megatron
 
 X, Y = normal(8, 3, 4), integers(5, 8, 3)
@@ -122,6 +124,19 @@ def test_a_tied_head_keeps_the_precision_that_it_has_under_mixed_bfloat16():
         losses.append(model.test_on_batch(Y, Y[::-1]))
         kd.distribute(model, kd.DataParallel())
     assert_close(losses[1], losses[0], 1e-3)
+
+
+def test_a_head_that_is_like_an_earlier_layer_is_fused_too():
+    def make():
+        keras.utils.set_random_seed(0)
+        dense = [keras.layers.Dense(16, activation) for activation in (None, "tanh", None)]
+        model = keras.Sequential([keras.Input((6, 16)), *dense])
+        model.compile("sgd", kd.losses.SparseCategoricalCrossentropy(from_logits=True))
+        return model
+
+    with mock.patch.object(heads, "fused_sum", wraps=heads.fused_sum) as fused:
+        assert_fits_like_stock(make, kd.DataParallel(), normal(8, 6, 16), integers(16, 8, 6))
+    assert fused.called
 
 
 def test_other_layers_may_take_several_tensors():

@@ -24,13 +24,18 @@ from ..storage.cell import Cell
 from ..xla import _compat, arrays, cache, debugging, pipelines, targets
 from ..xla.micro_batches import independence
 from ..xla.stores import XlaStore
-from . import attention, to_graph, tracer
+from . import attention, derivatives, to_graph, tracer
 
 
 class Adapter:
     engines: tuple[str, ...] = ("xla",)
     builds_before_stepping = True
-    patches: Sequence[Patch] = (*attention.PATCHES, *targets.PATCHES, *cache.PATCHES)
+    patches: Sequence[Patch] = (
+        *attention.PATCHES,
+        *derivatives.PATCHES,
+        *targets.PATCHES,
+        *cache.PATCHES,
+    )
     check_target = staticmethod(targets.check)
     compiling_for = staticmethod(targets.compiling_for)
 

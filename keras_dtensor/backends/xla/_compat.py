@@ -13,9 +13,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-from jax._src import clusters, config, core, distributed, hardware_utils, xla_bridge
+from jax._src import clusters, config, core, distributed, hardware_utils, util, xla_bridge
 from jax._src.cudnn import fused_attention_stablehlo
-from jax._src.interpreters import pxla
+from jax._src.interpreters import ad, pxla
 from jax._src.lib import _jax
 from jax.extend.core import Primitive
 from jax.extend.mlir import hlo_to_stablehlo, ir
@@ -27,6 +27,10 @@ from jaxlib import _hlo
 CUDNN_VERSION = fused_attention_stablehlo, "check_cudnn_version"
 HAS_CAPABILITY = fused_attention_stablehlo, "check_compute_capability"
 IS_CAPABILITY = fused_attention_stablehlo, "is_cuda_compute_capability_equal"
+# What differentiates an op that has only a JVP rule.
+LINEARIZE_RULE = ad, "fallback_linearize_rule"
+# A cache whose key also has JAX's settings, and which `jax.clear_caches` empties.
+cached_for_traces = util.cache()
 
 
 def cudnn_attention(

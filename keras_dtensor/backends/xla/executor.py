@@ -148,7 +148,6 @@ def lowered_on_one_mesh(step: PureStep, batch: Batch) -> jax.stages.Lowered:
     inputs = (padded(*spec, batch.layout(spec)) for spec in batch.specs)
     lowered = jax.jit(on_padded_arrays(step, batch), keep_unused=True).lower(*state, *inputs)
     sums.count_initial_values_once(lowered)
-    tiles.apply(lowered, batch)
     return lowered
 
 

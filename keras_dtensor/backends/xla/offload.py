@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-
 import jax
 
 from ...sharding import LayoutError
@@ -44,10 +42,13 @@ def spills(device: jax.Device, size: int) -> bool:
 
 def require_room(size: int) -> None:
     """Raise unless this host can pin `size` bytes."""
-    there, remedy = pool.physical(), "Offload less, or use more hosts"
-    if (allowed := os.environ.get(pool.PINNED)) and int(allowed) * 2**30 < there:
-        there, remedy = int(allowed) * 2**30, f"Raise {pool.PINNED}, or offload less"
-    if size > there:
+    if size > (there := pool.pinnable()):
+        is_capped = there < pool.physical()
+        remedy = (
+            f"Raise {pool.PINNED}, or offload less"
+            if is_capped
+            else "Offload less, or use more hosts"
+        )
         raise LayoutError(
             f"the step offloads {show_bytes(size)} to a host that has {show_bytes(there)} for it. "
             f"The model is unchanged. {remedy}."

@@ -44,18 +44,19 @@ class _Tiled(NamedTuple):
     tokens: list[Value]
 
 
-def apply(lowered: Any, batch: Batch) -> None:
+def apply(lowered: Any, batch: Batch) -> Block | None:
     """Rewrite `lowered` in place, and add what is tiled to the batch's `tiled`.
 
     With the option `tile_tokens`, that is every region in which a device would have more tokens.
+    If the step was read and stays as it is, the record is returned, to spare a second reading.
     """
     if batch.tiled is None or not batch.lengths:
-        return
+        return None
     most_tokens = batch.options.tile_tokens
     least = 0 if most_tokens else cuts.LARGE_LOGITS * batch.parts * batch.context_parts
     products = _compat.operations(lowered, [f"stablehlo.{name}" for name in _PRODUCTS])
     if not [op for op in products if op.result.type.has_static_shape and _size(op) > least]:
-        return
+        return None
     module = lowered.compiler_ir()
     with module.context, ir.Location.unknown():
         entry, block = reading.read(module)
@@ -66,6 +67,7 @@ def apply(lowered: Any, batch: Batch) -> None:
         if tiled:
             with replacing_main(module, entry) as results:
                 results += _written(block, ops, tiled, entry.arguments)
+    return None if tiled else block
 
 
 def _size(product: Any) -> int:

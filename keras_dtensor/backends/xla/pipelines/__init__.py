@@ -27,7 +27,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -47,7 +47,7 @@ from ...storage import transfer
 from ...storage.cell import Cell
 from .. import arrays, debugging, executor, hosts, offload
 from .. import targets as gpus
-from ..micro_batches import reading
+from ..micro_batches import reading, tiles
 from ..stores import XlaStore
 from . import costs, offloading
 from .actions import Run, Values
@@ -55,6 +55,14 @@ from .building import EVERYWHERE, FED, STORED, Argument, Builder, Target, for_ho
 from .programs import LoweredStep, is_here
 from .send_recv import Dispatcher
 from .sharing import LittleToShare
+
+
+class _Memory(NamedTuple):
+    """A device's bytes at the peak, the part of them that is not state, and those on its host."""
+
+    peak: int
+    working: int
+    host: int
 
 
 def compile_step(
@@ -113,10 +121,11 @@ class Pipeline(Program):
         self._in_flight: collections.deque[list[jax.Array]] = collections.deque()
         with precision(), debugging.unchecked():
             lowered = executor.lowered_on_one_mesh(step, batch)
+            block = tiles.apply(lowered, batch)
             self._fingerprint = executor.digest(lowered) if cluster.job else ""
             uncut = LoweredStep(lowered, batch, self._dispatcher, blocks)
             with uncut.module.context, ir.Location.unknown():
-                block = reading.read(uncut.module)[1]
+                block = block or reading.read(uncut.module)[1]
                 if len(block.arguments) > len(self._state) + len(batch.specs):  # it takes a token
                     if blocks:
                         raise LittleToShare
@@ -147,11 +156,10 @@ class Pipeline(Program):
         self._feeder = functools.cache(executor.feeder)
         self._memory = self._local_memory(specs)
         if not gpus.current.get():  # a dry run has compiled every stage, and may be alone
-            told = cluster.exchange("the stages' memory", self._memory)
-            self._memory = [*max(own[:2] for own in told), max(own[2] for own in told)]
-        self.host_bytes = self._memory[2]
-        if not gpus.current.get():
-            offload.require_room(self.host_bytes * len(arrays.memory("bytes_limit")))
+            told = list(map(_Memory._make, cluster.exchange("the stages' memory", self._memory)))
+            self._memory = max(told)._replace(host=max(own.host for own in told))
+            offload.require_room(self._memory.host * len(arrays.memory("bytes_limit")))
+        self.host_bytes = self._memory.host
 
     def _offload(self, specs: Sequence[Spec]) -> list[bool]:
         """Add the transfers to the actions, and return whether each cell rests on the host."""
@@ -185,8 +193,8 @@ class Pipeline(Program):
         is_direct = cell in self._stages.anchored or cell.layout.is_split
         return Target(cell.layout, is_direct and self._stages.computes_on(cell.layout.mesh), number)
 
-    def _local_memory(self, specs: Sequence[Spec]) -> list[int]:
-        """Return the peak, the working and the host's bytes of this process's fullest stage."""
+    def _local_memory(self, specs: Sequence[Spec]) -> _Memory:
+        """Return the memory of this process's fullest stage."""
         held: collections.Counter[Any] = collections.Counter()
         for spec, cell, on_host in zip(specs, self._state, self._on_host, strict=False):
             mesh = cell.layout.mesh
@@ -196,17 +204,17 @@ class Pipeline(Program):
         peaks = costs.peaks(self.action_list, held)
         meshes = [mesh for mesh in peaks if isinstance(mesh, Mesh) and is_here(mesh)]
         on_hosts = [size for mesh, size in peaks.items() if not isinstance(mesh, Mesh)]
-        fullest = max(([peaks[mesh], peaks[mesh] - held[mesh]] for mesh in meshes), default=[0, 0])
-        return [*fullest, max(on_hosts, default=0)]
+        fullest = max(((peaks[mesh], peaks[mesh] - held[mesh]) for mesh in meshes), default=(0, 0))
+        return _Memory(*fullest, max(on_hosts, default=0))
 
     def fingerprint(self) -> str:
         return self._fingerprint
 
     def memory_bytes(self) -> int | None:
-        return self._memory[0]
+        return self._memory.peak
 
     def temporary_bytes(self) -> int | None:
-        return self._memory[1]
+        return self._memory.working
 
     def listing(self) -> Listing:
         runs = [x for x in self.action_list.actions if isinstance(x, Run) and not x.part]
@@ -240,11 +248,11 @@ class Pipeline(Program):
         if len(self._in_flight) == executor.STEPS_IN_FLIGHT:
             jax.block_until_ready(self._in_flight.popleft())
         stores = [x.store(XlaStore) if is_here(x.layout.mesh) else None for x in self._state]
+        pairs = zip(stores, self._on_host, strict=True)
+        misplaced = [(store, to) for store, to in pairs if store and store.is_on_host != to]
         # What leaves the devices goes first, and makes room.
-        for on_host in (True, False):
-            for store, wanted in zip(stores, self._on_host, strict=True):
-                if store and wanted == on_host:
-                    store.rest(on_host)
+        for moving, to_host in sorted(misplaced, key=lambda pair: not pair[1]):
+            moving.rest(to_host)
         hosts.order.wait(self)
         count = len(self._changed)
         with self._precision(), _noting_losses(stores[:count]):
