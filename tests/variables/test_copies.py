@@ -9,7 +9,16 @@ import pytest
 
 import keras_dtensor as kd
 
-from ..support import ON_TENSORFLOW, assert_close, assert_sharded, integers, megatron, mlp, normal
+from ..support import (
+    ON_TENSORFLOW,
+    assert_close,
+    assert_fits_like_stock,
+    assert_sharded,
+    integers,
+    megatron,
+    mlp,
+    normal,
+)
 
 
 def assigned(variable):
@@ -73,3 +82,17 @@ def test_a_deep_copy_of_a_model_trains_on_its_own():
     assert_close(twin.get_weights(), old, 0)
     assert_close(twin.train_on_batch(x, y), expected)
     assert_close(twin.get_weights(), model.get_weights())
+
+
+@pytest.mark.engines("jax")
+def test_replicas_on_cpus_share_their_memory_until_a_step_updates_them():
+    def make():
+        model = keras.Sequential([keras.Input((512,)), *(keras.layers.Dense(512) for _ in "ab")])
+        model.layers[0].trainable = False
+        model.compile("sgd", "mse")
+        return model
+
+    x = normal(8, 512)
+    model = assert_fits_like_stock(make, kd.DataParallel(), x, x, epochs=2)
+    shards = (layer.kernel.value.addressable_shards for layer in model.layers)
+    assert [len({x.data.unsafe_buffer_pointer() for x in own}) for own in shards] == [1, 4]

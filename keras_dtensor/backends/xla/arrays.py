@@ -27,6 +27,8 @@ from . import _compat, control_dependencies, hosts, offload, targets, threads, t
 
 # An array of up to this many values goes to all its devices in one call.
 SMALL_SIZE = 2**18
+# XLA copies a host array whose address is not a multiple of this.
+_CPU_ALIGNMENT = 64
 
 # The kind of device in use; None until `start`.
 _platform: str | None = None
@@ -145,6 +147,8 @@ def from_shards(
             return put(own, [targets[n] for n in sorted(held)]).block_until_ready()
     for block, positions in pieces:
         block = block.astype(dtype, copy=False) if on_host else block
+        if len(positions) > 1 and targets[0].platform == "cpu":
+            block = _aligned(block)
         with jax.enable_x64(True):  # the dtype is already settled; TensorFlow's may be 64-bit
             places = (offload.place(targets[n], True) if on_host else targets[n] for n in positions)
             copies = [jax.device_put(block, place) for place in places]
@@ -154,6 +158,15 @@ def from_shards(
     return jax.make_array_from_single_device_arrays(
         padded, placed, parts, dtype=None if parts else dtype
     )
+
+
+def _aligned(block: np.ndarray) -> np.ndarray:
+    """Return a copy that CPU devices use in place, so that a frozen weight's replicas share it."""
+    space = np.empty(block.nbytes + _CPU_ALIGNMENT, np.uint8)
+    start = -space.ctypes.data % _CPU_ALIGNMENT
+    aligned = space[start : start + block.nbytes].view(block.dtype).reshape(block.shape)
+    aligned[...] = block
+    return aligned
 
 
 def pad(numpy: ModuleType, array: ArrayLike, shape: Shape) -> ArrayLike:
