@@ -56,6 +56,37 @@ def test_large_logits_are_tiled_by_default_under_keras_own_loss_and_metric(after
 
 
 @under_xla
+@pytest.mark.parametrize("mode", ["int8", "int4"])
+def test_a_quantized_head_is_tiled_where_the_fused_loss_is_off(mode):
+    def make():
+        model = language_model()
+        model.get_layer("head").quantize(mode)
+        loss = kd.losses.SparseCategoricalCrossentropy(from_logits=True)
+        model.compile(keras.optimizers.SGD(0.01), loss)
+        return model
+
+    distribution = kd.DataParallel(tile_tokens=16)
+    # A rounding error may flip an input's int8 value.
+    model = assert_fits_like_stock(make, distribution, IDS, LABELS, ROWS, tolerance=1e-3)
+    step = kd.plan(model).compiled
+    assert dict(step.tiles)["head"] == 6 and not has_whole(step, CLASSES)
+
+
+def picked(labels, logits):
+    labels = ops.cast(labels, "int32")[..., None]
+    labels = ops.where(labels % 2 == 0, labels, labels - CLASSES)  # some count from the end
+    return -ops.take_along_axis(ops.log_softmax(logits), labels, -1)[..., 0]
+
+
+@pytest.mark.parametrize("parts", [1, 2])
+def test_the_log_probabilities_that_a_loss_picks_are_tiled(parts, engine):
+    distribution = kd.DataParallel(tile_tokens=16 // parts, micro_batches=parts)
+    step = trained(functools.partial(language_model, picked), distribution)
+    if engine != "tf-dtensor":
+        assert dict(step.tiles)["head"] == 6 and not has_whole(step, CLASSES)
+
+
+@under_xla
 def test_a_divergence_from_soft_labels_is_tiled():
     labels = abs(normal(ROWS, LENGTH, CLASSES)) / CLASSES
     make = functools.partial(language_model, "kl_divergence", ops.softmax)

@@ -6,9 +6,10 @@ import functools
 
 import tensorflow as tf
 
+from ... import _compat
 from ...patching import BYPASSES, TENSORS, Patch
 from ..aliases import Function
-from . import eager_guards, functions, tracer
+from . import eager_guards, functions, picking, tracer
 
 
 def _tape_gradient(stock: Function) -> Function:
@@ -17,6 +18,7 @@ def _tape_gradient(stock: Function) -> Function:
 
 PATCHES = (
     *functions.PATCHES,
+    Patch(_compat.backend_numpy, "take_along_axis", picking.picker),
     Patch(tf.Tensor, "__getitem__", eager_guards.indexer, (TENSORS,)),
     Patch(tf.Variable, "__getitem__", eager_guards.indexer, (TENSORS,)),
     Patch(tf, "boolean_mask", eager_guards.masker, (TENSORS,)),

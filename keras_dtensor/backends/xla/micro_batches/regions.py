@@ -7,6 +7,7 @@ every op that makes or reads those wide values, in the backward pass too, and wh
 from __future__ import annotations
 
 import dataclasses
+import graphlib
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
@@ -123,7 +124,9 @@ def as_block(ops: Sequence[Op], results: Sequence[Value]) -> tuple[Block, dict[V
 
     for op in indexing:
         follow(op.inputs[1], _INDEX_DEPTH)
-    every = [*extra, *ops]
+    # An op that one path reached too deep to follow may be reached again, after its users.
+    sources = {op: [x.maker for x in op.inputs if x.maker and x.maker in extra] for op in extra}
+    every = [*graphlib.TopologicalSorter(sources).static_order(), *ops]
     made = {value for op in every for value in op.outputs}
     copies = {x: Value(x.type, x.shape) for op in every for x in op.inputs if x not in made}
     block = Block(list(copies.values()), [], [])
