@@ -154,7 +154,8 @@ def _plan(model, mesh, batch_axes, layouts, outputs=()):
     weights = []
     for p in (p for p in base.placements if p.role == "weight"):
         layout, slots = (kd.Layout(axes, mesh) for axes in layouts(p))
-        weights.append(dataclasses.replace(p, layout=layout, slots=slots, gradient=slots))
+        placed = dataclasses.replace(p, layout=layout, compute=layout)
+        weights.append(dataclasses.replace(placed, slots=slots, gradient=slots))
     return dataclasses.replace(
         base, batch_axes=batch_axes, placements=tuple(weights), outputs=tuple(outputs)
     )
