@@ -9,7 +9,8 @@ from numbers import Real
 from keras_dtensor import backends, cluster
 from keras_dtensor.backends.aliases import Logs
 from keras_dtensor.backends.protocols import Result
-from keras_dtensor.parallel.auto import distribution
+from keras_dtensor.parallel.auto.costing import Costing
+from keras_dtensor.parallel.auto.devices import profile_for
 from keras_dtensor.sharding.records import layer_of
 from keras_dtensor.training import work
 from keras_dtensor.training.compiler import Compiled, Given
@@ -85,7 +86,7 @@ class Throughput(Metered):
         plan, memory = self._session.state.plan, compiled.program.memory_bytes()
         problem = self._session.state.trace_step(given, {layer_of(key) for key, _ in plan.outputs})
         if memory is None:
-            plan = distribution.estimated(plan, problem, distribution.profile_for(None))
+            plan = Costing(problem, profile_for(None)).estimated(plan)
             assert plan.estimate is not None
             memory = plan.estimate.memory_bytes
         if self.flops_per_sample:

@@ -1,4 +1,8 @@
-"""What each option, and each change of layout between two, costs a device."""
+"""The solver's prices: what each option, and each change of layout between two, costs a device.
+
+An integer program needs prices that add up, so they leave out tiles, offload and the like. They
+only steer the search. `model.py` estimates the plan that comes of it.
+"""
 
 from __future__ import annotations
 
@@ -7,16 +11,12 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..backends.passes.graph import Kind
-from ..sharding.estimate import Collective
 from . import links
-from .dataflow import FUSED, Node, Use, Value
+from .dataflow import FUSED, Node, Use, Value, touched
 from .folding import SUMMED, SUMMING, UNSUMMED, Edge, Spans, Unit
 from .options import Option, Options, at, find, parts
-from .problem import Problem, Storage
+from .problem import Storage
 from .profiles import DeviceProfile
-
-WEIGHTS, SLOTS, GRADIENTS = "weights", "optimizer state", "gradients"
-ACTIVATIONS, GATHERED, OTHER = "activations", "gathered copies", "batch and other state"
 
 # A sum of columns, each with its factor.
 Expression = dict[int, float]
@@ -27,7 +27,6 @@ States = dict[int, int | None]
 class Held(NamedTuple):
     """Memory that is taken at `spans`, or always."""
 
-    what: str
     bytes: float
     spans: Spans | None = None
 
@@ -42,8 +41,11 @@ class Column:
     caution: float = 1.0
     seconds: float = 0.0
     flops: float = 0.0
-    collectives: list[Collective] = field(default_factory=list)
+    sent: float = 0.0
+    transfers: list[links.Transfer] = field(default_factory=list)
     held: list[Held] = field(default_factory=list)
+    # Also held: copies of values in another layout.
+    copies: list[Held] = field(default_factory=list)
 
 
 class Costs:
@@ -57,9 +59,9 @@ class Costs:
         self.columns = [Column() for _ in range(options.groups[-1].stop)]
         self.derived: dict[int, list[Expression]] = {}
         grid = self._grid = options.grid
-        self._batch, self._model = grid.batch, grid.model
+        self._batch, self._model, self._shape = grid.batch, grid.model, dict(grid.mesh.shape)
         self._b, self._m = grid.parts(grid.batch), grid.parts(grid.model)
-        self._row_parts = _row_parts(options.problem, grid.parts(grid.batch_axes))
+        self._row_parts = options.problem.row_parts(grid.parts(grid.batch_axes))
         own_rows = round((options.problem.rows or 1) / self._row_parts)
         self._parts = min(options.problem.parts, own_rows)
 
@@ -70,7 +72,7 @@ class Costs:
         for node in options.step.unit_of:
             if node.feeds and node.row is not None and node.outputs:
                 self._sums[node.feeds.key].append(node)
-        self.columns[0].held.append(Held(OTHER, options.problem.other_bytes))
+        self.columns[0].held.append(Held(options.problem.other_bytes))
         for unit, own in options.of.items():
             for number, option in own.items():
                 if option.storage:
@@ -96,18 +98,18 @@ class Costs:
     def _charge(self, column: Column, unit: Unit, option: Option) -> None:
         node, count, label = unit.node, len(unit.nodes), option.label
         flops = self.flops(node, option)
-        moved = 0.0
-        if node.kind not in FUSED:
-            moved += sum(self._share(u.value, find(u.labels, label) is not None) for u in node.uses)
+        moved = sum(
+            size / value.tensor.bytes * self._share(value, find(labels, label) is not None)
+            for value, labels, size in touched(node)
+            if size
+        )
         for value, labels in zip(node.outputs, node.writes, strict=True):
             is_split = find(labels, label) is not None
             size = self._share(value, is_split or option.scatter is not None)
             if node.kind is Kind.INPUT:
-                column.held.append(Held(OTHER, size * count * self._parts))
+                column.held.append(Held(size * count * self._parts))
             elif value.stored:
-                column.held.append(Held(ACTIVATIONS, size, unit.held[value.index]))
-            if node.kind is not Kind.MARK:
-                moved += size * (2 * value.stored + 4 * (node.kind is Kind.COSTLY))
+                column.held.append(Held(size, unit.held[value.index]))
             over = self._model if label is not None and not is_split else ()
             # How these gradients are summed over the rows depends on the weight's option.
             deferred = node.feeds and (self.profile.reduce_scatter or node.kind is Kind.LOOKUP)
@@ -115,9 +117,10 @@ class Costs:
                 over = (*self._batch, *over)
             op = "all-reduce" if option.scatter is None else "reduce-scatter"
             partial = self._share(value, is_split)
-            self._send(column, op, over, partial, node.layer, count, combined=bool(node.feeds))
+            about = value.row is None, bool(node.feeds)
+            self._send(column, op, over, partial, node.layer, count, *about)
             if over and node.feeds and self._sums_last:
-                column.held.append(Held(GRADIENTS, partial, unit.held[SUMMING]))
+                column.held.append(Held(partial, unit.held[SUMMING]))
         column.flops += flops * count
         column.seconds += count * (
             flops / self.profile.flops + self._parts * moved / self.profile.memory_bandwidth
@@ -129,10 +132,10 @@ class Costs:
         size = self.options.problem.graph.tensors[weight.tensor].bytes
         of_weights, of_slots, of_gradient = (parts(grid, x, grid.mesh.axis_names) for x in storage)
         if unit.node.kind is Kind.WEIGHT:
-            column.held.append(Held(WEIGHTS, count * size / of_weights))
-            column.held.append(Held(SLOTS, count * weight.slot_bytes / of_slots))
+            column.held.append(Held(count * size / of_weights))
+            column.held.append(Held(count * weight.slot_bytes / of_slots))
             if weight.gradients and self._parts > 1:  # their sums over the micro-batches
-                column.held.append(Held(GRADIENTS, count * size / of_gradient))
+                column.held.append(Held(count * size / of_gradient))
             return
         local, sums = size / parts(grid, storage.layout, self._model), self._sums[weight.key]
         unsummed = size if any(node.forced for node in sums) else local
@@ -153,13 +156,15 @@ class Costs:
                     if parts(grid, storage.slots, self._batch) > 1
                     else "all-reduce"
                 )
-                self._send(column, op, self._batch, min(summed, local), weight.path, count, True)
+                self._send(
+                    column, op, self._batch, min(summed, local), weight.path, count, True, True
+                )
             elif node.kind is Kind.LOOKUP and self._b > 1:
-                self._send(column, "all-reduce", self._batch, local, weight.path, count, True)
-                column.held.append(Held(GRADIENTS, local, unit.held[SUMMING]))
-        column.held.append(Held(GRADIENTS, held, unit.held[UNSUMMED]))
+                self._send(column, "all-reduce", self._batch, local, weight.path, count, True, True)
+                column.held.append(Held(local, unit.held[SUMMING]))
+        column.held.append(Held(held, unit.held[UNSUMMED]))
         if self._parts == 1:
-            column.held.append(Held(GRADIENTS, size / of_gradient, unit.held[SUMMED]))
+            column.held.append(Held(size / of_gradient, unit.held[SUMMED]))
         if of_slots > of_weights:
             self._send(column, "all-gather", self._batch, local / self._parts, weight.path, count)
 
@@ -176,32 +181,20 @@ class Costs:
         size: float,
         layer: str,
         count: int,
-        combined: bool = False,
+        repeats: bool = False,
+        is_combined: bool = False,
     ) -> None:
         """Add the time and the traffic of `count` collectives to a column.
 
-        `size` is the array that the devices along `axes` hold between them, as on a ring.
+        `size` is the array that the devices along `axes` hold between them in one micro-batch.
         """
-        members, count = self._grid.parts(axes), count * self._parts
-        if members == 1:
-            return
-        sent = links.sent(op, members, count * size)
-        bandwidth, latency = self._link(axes)
-        seconds = sent / bandwidth + (0 if combined else count * latency)
-        column.seconds += seconds
-        column.collectives.append(Collective(op, axes, layer, count, round(sent), seconds))
-
-    def _link(self, axes: tuple[str, ...]) -> tuple[float, float]:
-        """The bandwidth and the latency of a collective over `axes`.
-
-        The model axes run within a host as far as they can, and the batch axes across.
-        """
-        profile, members = self.profile, self._grid.parts(axes)
-        stride = 1 if set(axes) & set(self._model) else self._m
-        if stride * members <= profile.devices_per_host:
-            return profile.bandwidth, profile.latency
-        neighbours = max(profile.devices_per_host // stride, 1)
-        return min(profile.bandwidth, profile.host_bandwidth * neighbours), profile.host_latency
+        if self._grid.parts(axes) > 1:
+            size *= count * (1 if repeats else self._parts)
+            transfer = links.Transfer(op, axes, layer, count, size, repeats, is_combined)
+            collective = links.priced(self.profile, self._shape, transfer, self._parts)
+            column.seconds += collective.seconds
+            column.sent += collective.bytes
+            column.transfers.append(transfer)
 
     def _connect(self, edge: Edge) -> None:
         value, count = edge.value, len(edge.used.starts)
@@ -214,7 +207,7 @@ class Costs:
         elif value.row is not None and not all(map(_keeps_rows, edge.uses)):
             whole = self._of_one_part(value)
             self._send(self.columns[0], "all-gather", self._batch, whole, layer, count)
-            self.columns[0].held.append(Held(GATHERED, whole - size, edge.used))
+            self.columns[0].copies.append(Held(whole - size, edge.used))
 
         changes: dict[int | None, list[Expression]] = collections.defaultdict(list)
         for use in edge.uses:
@@ -233,8 +226,8 @@ class Costs:
             self.derived[len(self.columns)] = expressions
             self.columns.append(column := Column(self._caution(edge, wanted)))
             op = "all-gather" if wanted is None else "all-to-all"
-            self._send(column, op, self._model, sent, layer, count)
-            column.held.append(Held(GATHERED, size / self._m ** (wanted is not None), edge.used))
+            self._send(column, op, self._model, sent, layer, count, value.row is None)
+            column.copies.append(Held(size / self._m ** (wanted is not None), edge.used))
 
     def _caution(self, edge: Edge, wanted: int | None) -> float:
         """The factor on the cost of a change of layout, for what the compiler may add to it.
@@ -268,17 +261,9 @@ class Costs:
                     self._send(column, "all-reduce", self._batch, rows, node.layer, count)
                     scattered &= len(edge.uses) > 1
             if scattered:
-                self._send(column, "all-gather", over, local, node.layer, count)
+                self._send(column, "all-gather", over, local, node.layer, count, True)
             if scattered or is_cast:
-                column.held.append(Held(GATHERED, local, edge.used))
-
-
-def _row_parts(problem: Problem, devices: int) -> float:
-    """All rows over those of one device. XLA pads an uneven batch, and DTensor replicates it."""
-    rows = problem.rows or 1
-    if rows % devices and problem.engine != "xla":
-        return 1
-    return rows / -(-rows // devices)
+                column.held.append(Held(local, edge.used))
 
 
 def _mismatch(states: States, needs: States, wanted: int | None) -> Expression:

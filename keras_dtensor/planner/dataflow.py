@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -123,6 +123,16 @@ def follow(
         view.value.stored, view.value.until = True, 2 * len(nodes)
     _find_lifetimes(nodes, sums_last)
     return nodes
+
+
+def touched(node: Node) -> Iterator[tuple[Value, Labels, int]]:
+    """Yield each value that an op reads from memory or writes there, with the bytes that move."""
+    for use in node.uses if node.kind not in FUSED else ():
+        yield use.value, use.labels, use.value.tensor.size * use.itemsize
+    if node.kind is not Kind.MARK:
+        for value, labels in zip(node.outputs, node.writes, strict=True):
+            passes = 2 * value.stored + 4 * (node.kind is Kind.COSTLY)
+            yield value, labels, value.tensor.bytes * passes
 
 
 def _recomputed(
@@ -303,12 +313,20 @@ def _is_stored(node: Node, value: Value) -> bool:
         return True
     if node.kind is Kind.MARK and any(use.value.stored for use in node.uses):
         return True
+    if node.kind is Kind.CAST and any(_is_only_narrowed(use.value, value) for use in node.uses):
+        return True
     # Repeating an op that joins two arrays would read more than storing its result does.
     large = {use.value for use in node.uses if use.value.tensor.size >= value.tensor.size}
     if len(large) > 1 and all(x.node.kind is Kind.PRODUCT and len(x.uses) == 1 for x in large):
         return True  # the second product adds to the first, as LoRA's does
     is_repeated = len(large) < 2 and (node.kind is not Kind.COSTLY or _is_widened(value))
     return len(value.uses) > 1 and not is_repeated
+
+
+def _is_only_narrowed(source: Value, cast: Value) -> bool:
+    """Return whether a cast to a narrower dtype is fused into the lookup that makes its source."""
+    is_narrower = cast.tensor.itemsize < source.tensor.itemsize
+    return is_narrower and source.node.kind is Kind.LOOKUP and len(source.uses) == 1
 
 
 def _is_widened(value: Value) -> bool:

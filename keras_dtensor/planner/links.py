@@ -2,14 +2,42 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
+from ..sharding.estimate import Collective
 from .profiles import DeviceProfile
 
 PERMUTES = "collective-permute", "send"
 
 
-def sent(op: str, members: int, size: float) -> float:
+class Transfer(NamedTuple):
+    """A collective that runs `times` times, on `size` bytes in all those runs and devices."""
+
+    op: str
+    axes: tuple[str, ...]
+    layer: str
+    times: int
+    size: float
+    # Whether each micro-batch sends all of it again, as a weight, and not only its own tokens.
+    repeats: bool = False
+    # Whether it goes together with others, and adds no latency of its own.
+    is_combined: bool = False
+
+
+def priced(
+    profile: DeviceProfile, mesh: Mapping[str, int], transfer: Transfer, parts: int = 1
+) -> Collective:
+    """Return what a device sends for a transfer in `parts` micro-batches, and in what time."""
+    op, axes, layer, times, size, repeats, is_combined = transfer
+    sent = _sent(op, math.prod(mesh[name] for name in axes), size * parts**repeats)
+    bandwidth, latency = _rates(profile, op, mesh, axes)
+    seconds = sent / bandwidth + (0 if is_combined else times * parts * latency)
+    return Collective(op, axes, layer, times * parts, round(sent), float(seconds))
+
+
+def _sent(op: str, members: int, size: float) -> float:
     """Return the bytes that a device sends in a collective of `size` bytes over all `members`.
 
     In a permute, each member holds `size` bytes.
@@ -19,7 +47,7 @@ def sent(op: str, members: int, size: float) -> float:
     return size * {"all-reduce": 2, "all-to-all": 1 / members}.get(op, 1) * (members - 1) / members
 
 
-def rates(
+def _rates(
     profile: DeviceProfile, op: str, mesh: Mapping[str, int], axes: Sequence[str]
 ) -> tuple[float, float]:
     """The bytes a second that a device sends over these axes, and the latency."""

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from ..backends.passes.graph import Graph
 from ..sharding import Axes, Mesh
-from ..sharding.estimate import Estimate
 
 
 class Storage(NamedTuple):
@@ -61,6 +60,13 @@ class Problem:
     chunk_growth: Callable[[float], float] | None = None
     # Whether the update waits for all the gradients, as to clip them by their global norm.
     updates_last: bool = False
+    # The number of repeated blocks by which the step can be cut, or 1.
+    blocks: int = 1
+
+    def row_parts(self, devices: int) -> float:
+        """All rows over one device's. XLA pads an uneven batch, and DTensor replicates it."""
+        rows = self.rows or 1
+        return 1 if rows % devices and self.engine != "xla" else rows / -(-rows // devices)
 
 
 @dataclass(frozen=True)
@@ -89,13 +95,3 @@ class Grid:
 
     def parts(self, names: Iterable[str]) -> int:
         return math.prod(self.mesh.shape[name] for name in names)
-
-
-@dataclass(frozen=True)
-class Solution:
-    grid: Grid
-    weights: Mapping[str, Storage]
-    outputs: Mapping[str, Axes]
-    remat: tuple[str, ...]
-    estimate: Estimate
-    cost: float

@@ -12,9 +12,9 @@ from . import dataflow, recomputing
 from .costs import Costs
 from .folding import Folded, fold
 from .options import Options
-from .problem import Grid, Problem, Solution
+from .problem import Grid, Problem
 from .profiles import DeviceProfile
-from .solving import Program
+from .solving import Program, Solution
 
 # A later candidate must win by this much, so that simpler plans win ties.
 MARGIN = 1e-4
@@ -29,7 +29,7 @@ class Search:
     def __init__(self, problem: Problem, grids: Sequence[Grid], profile: DeviceProfile) -> None:
         self._problem, self._grids, self._profile = problem, grids, profile
         self._ops = dataflow.live_ops(problem)
-        self._steps: dict[tuple[str, ...], Folded] = {}
+        self._step = functools.cache(self._folded)
 
     def best(self, objective: str, limit: float, limits: Limits | None = None) -> Solution | None:
         """The cheapest solution within the memory `limit`, or None if nothing fits.
@@ -45,7 +45,7 @@ class Search:
             _, number, grid, remat, program = heapq.heappop(waiting)
             if program is None:
                 own = min(limit, (limits or {}).get((grid, remat), limit))
-                program = self._program(grid, objective, own, remat)
+                program = self._program(self._step(remat), grid, objective, own, remat)
                 if (bound := program.bound()) < math.inf:
                     heapq.heappush(waiting, (bound, number, grid, remat, program))
                 for choice in self._recomputations if program.is_tight and not remat else ():
@@ -62,24 +62,23 @@ class Search:
         assert found is not None
         return found
 
-    def estimate(self, remat: tuple[str, ...]) -> Solution:
-        """Estimate a step whose weights are all fixed, split as the compiler probably will."""
-        found = (self._program(grid, "time", math.inf, remat).solve() for grid in self._grids)
+    def followed(self, remat: tuple[str, ...], is_selective: bool) -> Solution:
+        """Split a step whose weights are all fixed, as the compiler probably will."""
+        step = self._step(remat, is_selective)
+        found = (self._program(step, grid, "time", math.inf, remat).solve() for grid in self._grids)
         return min(filter(None, found), key=lambda solution: solution.cost)
 
     @functools.cached_property
-    def _nodes(self) -> list[dataflow.Node]:
-        return self._follow(())
-
-    @functools.cached_property
     def _recomputations(self) -> list[tuple[str, ...]]:
-        return recomputing.choices(self._nodes)
+        return recomputing.choices(list(self._step(()).unit_of))
 
-    def _follow(self, remat: tuple[str, ...]) -> list[dataflow.Node]:
-        return dataflow.follow(self._problem, self._ops, remat, not self._profile.reduce_scatter)
+    def _folded(self, remat: tuple[str, ...], is_selective: bool = False) -> Folded:
+        sums_last = not self._profile.reduce_scatter
+        nodes = dataflow.follow(self._problem, self._ops, remat, sums_last, is_selective)
+        return fold(self._problem, nodes)
 
-    def _program(self, grid: Grid, objective: str, limit: float, remat: tuple[str, ...]) -> Program:
-        if remat not in self._steps:
-            self._steps[remat] = fold(self._problem, self._follow(remat) if remat else self._nodes)
-        options = Options(self._problem, self._steps[remat], grid, self._profile.reduce_scatter)
+    def _program(
+        self, step: Folded, grid: Grid, objective: str, limit: float, remat: tuple[str, ...]
+    ) -> Program:
+        options = Options(self._problem, step, grid, self._profile.reduce_scatter)
         return Program(Costs(options, self._profile), objective, limit, remat)

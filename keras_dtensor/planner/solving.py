@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import collections
 import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from scipy import optimize, sparse
 
-from ..sharding.estimate import Collective, Estimate
+from ..sharding import Axes
 from . import anchors
-from .costs import Costs
+from .costs import Costs, Held
+from .dataflow import Node
 from .folding import Spans, Unit
+from .links import Transfer
 from .options import Option
-from .problem import Solution
+from .problem import Grid, Storage
 
 # The least traffic is none, with every device doing all the work. So devices may repeat only this
 # share of each other's arithmetic, unless shapes leave no choice.
@@ -22,6 +26,27 @@ REPEATED_WORK = 0.1
 REPORTED_WORK = 0.01
 # No time limit, which would make the result depend on the machine.
 _OPTIONS = {"mip_rel_gap": 2e-4, "node_limit": 300}
+
+
+@dataclass(frozen=True)
+class Solution:
+    """The layouts that the solver has chosen or was given, and how they split each op.
+
+    `cost` and `memory_bytes` are by the solver's own prices.
+    """
+
+    grid: Grid
+    weights: Mapping[str, Storage]
+    outputs: Mapping[str, Axes]
+    remat: tuple[str, ...]
+    cost: float
+    memory_bytes: float
+    # All the step's ops, in order.
+    splits: Mapping[Node, Option]
+    transfers: Sequence[Transfer]
+    copies: Sequence[Held]
+    # Describes the work that several devices do alike.
+    repeated: tuple[str, ...]
 
 
 class Program:
@@ -38,13 +63,12 @@ class Program:
         # The cost without a memory limit, once `bound` has been asked for.
         self.floor = 0.0
         columns, groups = costs.columns, costs.options.groups
-        self._seconds = np.array([column.seconds for column in columns])
-        sent = np.array([sum(c.bytes for c in column.collectives) for column in columns], float)
+        seconds, sent = np.array([(column.seconds, column.sent) for column in columns]).T
 
         caution = np.array([column.caution for column in columns])
         if costs.options.grid.model:  # a plain mesh wins what is too close to call
             caution *= 1.02 if objective == "time" else 1.001
-        seconds, sent = self._seconds * caution, sent * caution
+        seconds, sent = seconds * caution, sent * caution
 
         rows: list[dict[int, float]] = [dict.fromkeys(group, 1.0) for group in groups]
         rows += [{**e, column: -1.0} for column, own in costs.derived.items() for e in own]
@@ -128,15 +152,18 @@ class Program:
                 elif node.note and options.is_constrained(node) and options.grid.model:
                     outputs[node.note.name] = options.axes(node, option)
         chosen = [column for column, value in zip(costs.columns, values, strict=False) if value]
-        estimate = Estimate(
-            costs.profile.name,
-            float(self._seconds @ values[:-1]),
-            self._memory.breakdown(values[:-1]),
-            _merged([collective for column in chosen for collective in column.collectives]),
-            repeated=_repeated(costs, taken),
+        return Solution(
+            options.grid,
+            weights,
+            outputs,
+            self._remat,
+            float(self._prices @ values),
+            self._memory.peak(values[:-1])[1],
+            {node: taken[unit] for node, unit in options.step.unit_of.items()},
+            [transfer for column in chosen for transfer in column.transfers],
+            [copy for column in chosen for copy in column.copies],
+            _repeated(costs, taken),
         )
-        cost = float(self._prices @ values)
-        return Solution(options.grid, weights, outputs, self._remat, estimate, cost)
 
 
 class _Memory:
@@ -145,24 +172,20 @@ class _Memory:
     def __init__(self, costs: Costs) -> None:
         self._duration = costs.options.step.duration
         always = Spans([0], [self._duration])
-        kinds: dict[tuple[str, Spans], int] = {}
+        kinds: dict[Spans, int] = {}
         entries = [
-            (held.bytes, kinds.setdefault((held.what, held.spans or always), len(kinds)), number)
+            (held.bytes, kinds.setdefault(held.spans or always, len(kinds)), number)
             for number, column in enumerate(costs.columns)
-            for held in column.held
+            for held in (*column.held, *column.copies)
         ]
         self._sizes = _matrix(entries, len(kinds), len(costs.columns))
-        self._names = [what for what, _ in kinds]
-        self._starts = np.concatenate([spans.starts for _, spans in kinds]).astype(int)
-        self._ends = np.concatenate([spans.ends for _, spans in kinds]).astype(int)
-        self._kinds = np.repeat(np.arange(len(kinds)), [len(spans.starts) for _, spans in kinds])
-
-    def _alive(self, moment: int) -> np.ndarray:
-        alive = (self._starts <= moment) & (moment <= self._ends)
-        return np.bincount(self._kinds[alive], minlength=len(self._names))
+        self._starts = np.concatenate([spans.starts for spans in kinds]).astype(int)
+        self._ends = np.concatenate([spans.ends for spans in kinds]).astype(int)
+        self._kinds = np.repeat(np.arange(len(kinds)), [len(spans.starts) for spans in kinds])
 
     def at(self, moment: int) -> np.ndarray:
-        return self._alive(moment) @ self._sizes
+        alive = (self._starts <= moment) & (moment <= self._ends)
+        return np.bincount(self._kinds[alive], minlength=self._sizes.shape[0]) @ self._sizes
 
     def peak(self, values: np.ndarray) -> tuple[int, float]:
         sizes, length = (self._sizes @ values)[self._kinds], self._duration + 2
@@ -170,52 +193,26 @@ class _Memory:
         totals = np.cumsum(taken - freed)
         return int(totals.argmax()), float(totals.max())
 
-    def breakdown(self, values: np.ndarray) -> tuple[tuple[str, int], ...]:
-        sizes = self._alive(self.peak(values)[0]) * (self._sizes @ values)
-        totals: dict[str, float] = collections.defaultdict(float)
-        for name, size in zip(self._names, sizes, strict=True):
-            totals[name] += size
-        ranked = sorted(totals.items(), key=lambda item: -item[1])
-        return tuple((name, round(size)) for name, size in ranked if size >= 1)
-
-
-def too_few_rows(rows: int | None, parts: int) -> tuple[str, ...]:
-    if not rows or rows >= parts:
-        return ()
-    return (f"the batch of {rows} row{'s' * (rows > 1)}, too few for {parts} devices",)
-
 
 def _repeated(costs: Costs, taken: dict[Unit, Option]) -> tuple[str, ...]:
     """Describes the work that several devices do alike, with the layers that have the most."""
-    devices, rows = costs.options.grid.mesh.size, costs.options.problem.rows
+    devices = costs.options.grid.mesh.size
     excess: dict[str, float] = collections.defaultdict(float)
     share = 0.0
     for unit, option in taken.items():
         for node in unit.nodes:
             share += node.flops / devices
             excess[node.layer] += costs.flops(node, option) - node.flops / devices
-    notes = list(too_few_rows(rows, costs.options.grid.parts(costs.options.grid.batch_axes)))
-    if share and (total := sum(excess.values())) > REPORTED_WORK * share:
-        layers = sorted((x for x in excess if excess[x] > 1e-6 * total), key=lambda x: -excess[x])
-        more = f" and {len(layers) - 3} more" if len(layers) > 3 else ""
-        notes.append(
-            f"repeated work in {', '.join(layers[:3])}{more} (each of {devices} devices does "
-            f"{1 + total / share:.2f} times its share of the arithmetic)"
-        )
-    return tuple(notes)
+    if not share or (total := sum(excess.values())) <= REPORTED_WORK * share:
+        return ()
+    layers = sorted((x for x in excess if excess[x] > 1e-6 * total), key=lambda x: -excess[x])
+    more = f" and {len(layers) - 3} more" if len(layers) > 3 else ""
+    return (
+        f"repeated work in {', '.join(layers[:3])}{more} (each of {devices} devices does "
+        f"{1 + total / share:.2f} times its share of the arithmetic)",
+    )
 
 
 def _matrix(entries: list[tuple[float, int, int]], *shape: int) -> sparse.csr_array:
     values, rows, columns = zip(*entries, strict=True)
     return sparse.csr_array((values, (rows, columns)), shape, float)
-
-
-def _merged(collectives: list[Collective]) -> tuple[Collective, ...]:
-    """One line for each kind, axes and layer, the costliest first."""
-    totals: dict[tuple[object, ...], Collective] = {}
-    for one in collectives:
-        if (old := totals.get(one[:3])) is not None:
-            sums = old.times + one.times, old.bytes + one.bytes, old.seconds + one.seconds
-            one = Collective(*one[:3], *sums)
-        totals[one[:3]] = one
-    return tuple(sorted(totals.values(), key=lambda one: -one.seconds))

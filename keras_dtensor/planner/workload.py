@@ -3,23 +3,28 @@
 Each figure is for the whole batch, and is kept by its extent: the size of the dimension that tensor
 parallelism would split. That is 1 where there is none, and 0 for a vocabulary, which is padded.
 It is -1 for values that are not split, and as wide as logits.
+
+For a plan with layouts of its own, the solver says which ops the model axes split. The figures are
+then divided by those axes already.
 """
 
 from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Hashable, Mapping
-from typing import NamedTuple
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..backends.cuts import HEAD_RATIO
 from ..backends.passes.graph import Kind
+from ..sharding.hybrid import Sizes
 from ..sharding.options import SELECTIVE
 from . import dataflow, recomputing, tensor
-from .dataflow import FUSED, Node, Use, Value
+from .dataflow import Labels, Node, Use, Value
 from .problem import Problem, Weight
+from .solving import Solution
 from .stages import Segments
 
 NONE, VOCABULARY, WIDE = 1, 0, -1
@@ -42,6 +47,13 @@ class Weights(NamedTuple):
     last: np.ndarray
 
 
+class VirtualStages(NamedTuple):
+    """The last segment of each virtual stage, and the busiest stage's share of the work."""
+
+    ends: np.ndarray
+    busiest: float
+
+
 class _Split(NamedTuple):
     dimension: int
     extent: int
@@ -50,15 +62,14 @@ class _Split(NamedTuple):
 class Work:
     """The step with one choice of what to recompute. Its series have an entry for each node."""
 
-    def __init__(self, load: Workload, marks: tuple[str, ...], is_selective: bool) -> None:
+    def __init__(
+        self, load: Workload, nodes: Sequence[Node], solution: Solution | None = None
+    ) -> None:
         problem = self._problem = load.problem
-        nodes = load.nodes
-        if marks:
-            nodes = dataflow.follow(problem, load.ops, marks, False, is_selective)
-        self.marks, self._count = marks, len(nodes)
+        self.solution, self._count = solution, len(nodes)
         # By extent, and by whether they grow with the tokens.
-        self.flops: collections.Counter[tuple[int, bool]] = collections.Counter()
-        self.moved: collections.Counter[tuple[int, bool]] = collections.Counter()
+        self.flops: dict[tuple[int, bool], float] = collections.defaultdict(float)
+        self.moved: dict[tuple[int, bool], float] = collections.defaultdict(float)
         # The bytes of products that tensor parallelism must add up, and how many there are.
         self.summed: collections.Counter[int] = collections.Counter()
         self.sums = 0
@@ -67,7 +78,7 @@ class Work:
         self.keys = 0
         # The bytes of the tokens that go to their experts in one pass, and those passes.
         self.dispatched, self.dispatches = 0.0, 0
-        self.forward_flops = self.expert_flops = 0
+        self.forward_flops = self.expert_flops = 0.0
         # By extent, the values of the largest product of all the tokens, and how it widens them.
         self.widest: dict[int, tuple[int, float]] = {}
         self._lengths = {load.length, load.length * (problem.rows or 1)} - {1}
@@ -83,6 +94,8 @@ class Work:
         # For each weight, the nodes that multiply by it, and the one that ends its gradient.
         self.products: list[tuple[int, int]] = []
         self.finished = np.full(len(problem.weights), len(nodes))
+        # The barrier by which that gradient is summed over the devices.
+        self.deadlines = self.finished.copy()
         self.cast = np.zeros(len(problem.weights))
 
         self._numbers = {weight.key: number for number, weight in enumerate(problem.weights)}
@@ -110,18 +123,23 @@ class Work:
         label, extent = _follow(node, self._splits)
         _follow(node, self._of_experts)
         of_tokens = self._follow_tokens(node)
-        self.flops[extent, of_tokens] += node.flops
-        self.forward_flops += node.flops * (node.time < self._turn)
-        for use in node.uses if node.kind not in FUSED else ():
-            self.moved[self._about(use.value)] += use.value.tensor.size * use.itemsize
+        flops = node.flops / self._parts(node)
+        self.flops[extent, of_tokens] += flops
+        self.forward_flops += flops * (node.time < self._turn)
+        for value, labels, size in dataflow.touched(node):
+            self.moved[self._about(value)] += size / self._parts(node, labels)
         for value in node.outputs:
-            size, own = value.tensor.bytes, self._about(value)
-            if node.kind is not Kind.MARK:
-                self.moved[own] += size * (2 * value.stored + 4 * (node.kind is Kind.COSTLY))
-            if value.stored and own[1] and node.kind is not Kind.INPUT:
-                self._hold(value, own[0], segment)
+            if value.stored and value in self._tokens and node.kind is not Kind.INPUT:
+                self._hold(value, self._about(value)[0], segment)
         if node.kind in (Kind.PRODUCT, Kind.LOOKUP) and node.outputs:
             self._add_product(node, label, extent)
+
+    def _parts(self, node: Node, labels: Labels | None = None) -> int:
+        """Into how many parts the solution splits an op, or the value of it that has `labels`."""
+        if self.solution is None or (split := self.solution.splits[node]).label is None:
+            return 1
+        is_split = labels is None or split.label in labels or split.scatter is not None
+        return self.solution.grid.parts(self.solution.grid.model) if is_split else 1
 
     def _about(self, value: Value) -> tuple[int, bool]:
         split = self._splits.get(value)
@@ -135,6 +153,7 @@ class Work:
         assert weight is not None
         if node.kind is Kind.UPDATE:
             self.finished[self._numbers[weight.key]] = node.time // 2
+            self.deadlines[self._numbers[weight.key]] = node.deadline // 2
             return
         value = node.outputs[0]
         self._weighted.add(value)
@@ -151,9 +170,8 @@ class Work:
         is_weighted = not self._weighted.isdisjoint(given)
         meetings = max((self._meetings.get(value, 0) for value in given), default=0)
         for value in node.outputs:
-            is_one_row = self._problem.rows == 1 and reads
-            is_one_row = is_one_row and (value.tensor.shape[:1] == (1,) or self._keeps_tokens(node))
-            has_tokens = is_one_row or value.row is not None
+            is_one_row = self._problem.rows == 1 and reads and value.tensor.size > 1
+            has_tokens = value.row is not None or (is_one_row and not self._is_gradient(value))
             self._meetings[value] = meetings + (reads and is_weighted and not has_tokens)
             if has_tokens:
                 self._tokens.add(value)
@@ -162,20 +180,20 @@ class Work:
                 self._weighted.add(value)
         return reads or node.row is not None
 
-    def _keeps_tokens(self, node: Node) -> bool:
-        """Whether an op keeps the tokens apart, even where TensorFlow has flattened them."""
-        if node.kind is Kind.PRODUCT:
-            return not self._tokens.issuperset(_values(node))
-        return node.kind in (Kind.VIEW, *FUSED)
+    def _is_gradient(self, value: Value) -> bool:
+        """Whether a value only serves a weight's update, and is no larger than that weight."""
+        weight, size = value.node.feeds, value.tensor.size
+        return weight is not None and size <= self._problem.graph.tensors[weight.tensor].size
 
     def _hold(self, value: Value, extent: int, segment: int) -> None:
         start, end = value.node.time, value.until
         if value in self._of_experts:  # their loop keeps nothing, and works in rounds
             return
-        self.alive[extent][start // 2] += value.tensor.bytes
-        self.alive[extent][min(max(end, start) // 2 + 1, self._count)] -= value.tensor.bytes
+        size = value.tensor.bytes / self._parts(value.node, value.node.writes[value.index])
+        self.alive[extent][start // 2] += size
+        self.alive[extent][min(max(end, start) // 2 + 1, self._count)] -= size
         if start < self._turn <= end:
-            self.kept[extent][segment] += value.tensor.bytes
+            self.kept[extent][segment] += size
 
     def _add_product(self, node: Node, label: Hashable | None, extent: int) -> None:
         result, is_forward = node.outputs[0], node.time < self._turn
@@ -216,10 +234,12 @@ class Work:
 
 
 class Workload:
-    def __init__(self, problem: Problem) -> None:
-        self.problem, self.ops = problem, dataflow.live_ops(problem)
+    """What holds for any layouts. `sums_last` is as for `dataflow.follow`."""
+
+    def __init__(self, problem: Problem, sums_last: bool) -> None:
+        self.problem, self.ops, self._sums_last = problem, dataflow.live_ops(problem), sums_last
         # The step without any recomputation.
-        self.nodes = dataflow.follow(problem, self.ops, (), False)
+        self.nodes = dataflow.follow(problem, self.ops, (), sums_last)
         self.segments = Segments(problem, recomputes=False)
         self.dimensions = tensor.splits(problem, {}, 2)
         self.work = functools.cache(self._work)
@@ -246,23 +266,38 @@ class Workload:
         entries = map(entry, problem.weights, self.work(False).cast)
         table = np.reshape(list(entries), (-1, len(Weights._fields))).astype(np.int64)
         self.weights = Weights(*table.T)
+        self.rows, self.trains = problem.rows or 1, bool(self.weights.is_trained.any())
+        self.virtual_stages = functools.cache(self._cut)
+
+    def parts(self, sizes: Sizes) -> int:
+        """Return the number of micro-batches, of which each has at least one of a device's rows."""
+        return min(sizes.micro_batches, round(self.rows / self.problem.row_parts(sizes.rows)))
+
+    def share_of_tokens(self, sizes: Sizes) -> float:
+        return 1 / self.problem.row_parts(sizes.rows) / sizes.context
+
+    def _cut(self, shape: tuple[int, int]) -> VirtualStages:
+        (stages, virtual), costs = shape, self.segments.costs
+        ends = [*(self.segments.ends(stages * virtual) if stages > 1 else ()), len(costs) - 1]
+        own = np.add.reduceat(costs, [0, *(end + 1 for end in ends[:-1])])
+        busiest = np.bincount(np.arange(len(own)) % stages, own).max() / max(own.sum(), 1)
+        return VirtualStages(np.array(ends), busiest if stages > 1 else 1)
 
     @functools.cached_property
     def marks(self) -> tuple[str, ...]:
         """The layers' calls between which the whole model can be recomputed."""
         return next(reversed(recomputing.choices(self.nodes)), ())
 
-    @functools.cached_property
-    def blocks(self) -> int:
-        """About how many blocks repeat: the fewest kernels of any repeated shape."""
-        shapes = (
-            self.problem.graph.tensors[weight.tensor].shape for weight in self.problem.weights
-        )
-        counts = collections.Counter(shape for shape in shapes if len(shape) > 1)
-        return min((count for count in counts.values() if count > 2), default=1)
-
     def _work(self, recomputes: bool | str) -> Work:
-        return Work(self, self.marks if recomputes else (), recomputes == SELECTIVE)
+        if not recomputes or not self.marks:
+            return Work(self, self.nodes)
+        about = self.marks, self._sums_last, recomputes == SELECTIVE
+        return Work(self, dataflow.follow(self.problem, self.ops, *about))
+
+
+def parts_of(extent: int | np.ndarray, tensor: int) -> Any:
+    """Return into how many parts `tensor` devices split what has this extent."""
+    return 1 + (extent % tensor == 0) * (tensor - 1)
 
 
 def _values(node: Node) -> list[Value]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from collections.abc import Callable
+import math
 from typing import Any
 
 import keras
@@ -14,9 +14,9 @@ from .. import _compat, backends
 from ..backends.aliases import ArrayLike, DistributionLike, Tree
 from ..data import ragged, trees
 from ..parallel import planning
-from ..parallel.auto import distribution as automatic
-from ..parallel.auto import sizes
-from ..parallel.auto.distribution import AutoParallel
+from ..parallel.auto import devices, sizes
+from ..parallel.auto.costing import Costing
+from ..parallel.auto.distribution import AutoParallel, own_plans
 from ..parallel.auto.fitting import Fitter
 from ..parallel.distributions import resolve
 from ..planner.problem import Problem
@@ -93,67 +93,57 @@ def plan(
         found = planning.make_plan(walk(model), chosen, backends.current().engines[0])
     if given is None:
         return found
-    costs = automatic.profile_for(gpu if profile is None else profile)
+    costs = devices.profile_for(gpu if profile is None else profile)
+    is_here = profile is None and gpu is None
     with targets.as_on(gpu, found.mesh.size, costs):
-        problem = _trace(model, given, found)
-        found = sizes.completed(found, walk(model), problem, chosen._options().finds_remat)
-        found = sizes.estimated(found, problem, costs)
-
-        def compiled(plan: Plan) -> Plan:
-            return targets.compiled(model, plan, given, chosen._is_default)
-
+        costing = _costing(_trace(model, given, found), costs, is_here)
+        found = sizes.completed(found, walk(model), costing, chosen._options().finds_remat)
+        found = costing.estimated(found)
         if not found.options.fits_within or found.engine != "xla":
-            return compiled(found) if gpu else found
-        is_here = profile is None and gpu is None
-        limit = automatic.limit_of(found.options.fits_within, costs, not is_here, is_here)
-        fitter = Fitter(found, problem, costs, limit)
-        if gpu:
-            return _fitted(found, fitter, compiled)
-        fitter.guess()
-        return fitter.applied(found)
-
-
-def _fitted(plan: Plan, fitter: Fitter, compiled: Callable[[Plan], Plan]) -> Plan:
-    """Return `plan` with the first options that the compiler finds within the limit."""
-    fitter.guess(doubt=2)  # a step that is far too large is also slow to compile
-    while True:
-        try:
-            found = compiled(fitter.applied(plan))
-        except micro_batches.Indivisible:
-            if not fitter.without_parts():
-                raise
-            continue
-        assert found.compiled is not None
-        needed, working = found.compiled.memory_bytes or 0, found.compiled.working_bytes or 0
-        if needed <= fitter.limit:
-            return found
-        fitter.choose(fitter.smaller(needed, working))
+            return targets.compiled(model, found, given, chosen._is_default) if gpu else found
+        limit = devices.limit_of(found.options.fits_within, costs, not is_here, is_here)
+        return _fitted(Fitter(found, costing, limit), model, given, gpu, chosen._is_default)
 
 
 def _automatic(model: keras.Model, auto: AutoParallel, given: Given, gpu: str | None) -> Plan:
-    """Plan for an `AutoParallel`. With a `gpu`, the compiler's figure must fit the limit."""
-    is_for_these = auto._profile is None or auto.profile.name == automatic.profile_for(None).name
+    is_for_these = auto._profile is None or auto.profile.name == devices.profile_for(None).name
     if gpu and auto._profile is None:
         auto = copy.copy(auto)
-        auto.profile = automatic.profile_for(gpu)
-    limit = auto._limit(runs_here=is_for_these and not gpu)
-    own = automatic.own_plans(auto, walk(model), backends.current().engines[0])[0]
+        auto.profile = devices.profile_for(gpu)
+    limit = auto._limit(is_here := is_for_these and not gpu)
+    own = own_plans(auto, walk(model), backends.current().engines[0])[0]
     with targets.as_on(gpu, auto.mesh.size, auto.profile):
         problem = _trace(model, given, dataclasses.replace(own, options=auto._options()))
-        chooser = sizes.Contest(auto, walk(model), problem, limit)
-        found = chooser.best(checked=gpu is not None)
-        while True:
-            try:
-                found = targets.compiled(model, found, given, auto._is_default) if gpu else found
-            except micro_batches.Indivisible:
-                if (other := chooser.without_parts()) is None:
-                    raise
-                found = other
-                continue
-            needed = found.compiled and found.compiled.memory_bytes
-            if not needed or needed <= limit:
-                return found
-            found = chooser.smaller(needed)
+        contest = sizes.Contest(auto, walk(model), _costing(problem, auto.profile, is_here), limit)
+        return _fitted(contest, model, given, gpu, auto._is_default)
+
+
+def _costing(problem: Problem, profile: DeviceProfile, is_here: bool) -> Costing:
+    return Costing(problem, profile, devices.host_limit() if is_here else math.inf)
+
+
+def _fitted(
+    search: Fitter | sizes.Contest,
+    model: keras.Model,
+    given: Given,
+    gpu: str | None,
+    is_default: bool,
+) -> Plan:
+    """Return the first plan within the search's limit: by the compiler, if there is a `gpu`."""
+    found = search.best(checked=gpu is not None)
+    while gpu:
+        try:
+            found = targets.compiled(model, found, given, is_default)
+        except micro_batches.Indivisible:
+            if (other := search.without_parts()) is None:
+                raise
+            found = other
+            continue
+        assert found.compiled is not None
+        if (needed := found.compiled.memory_bytes or 0) <= search.limit:
+            break
+        found = search.smaller(needed, found.compiled.working_bytes or 0)
+    return found
 
 
 def step_batch(model: keras.Model, data: Tree) -> tuple[Any, ...]:
@@ -209,5 +199,5 @@ def step_for(model: keras.Model, batch: tuple[Any, ...]) -> Given:
 def _trace(model: keras.Model, given: Given, own: Plan) -> Problem:
     laid_out = {layer_of(key) for key, _ in own.outputs}
     with _compat.outside_stateless_scope():
-        devices, parts = own.mesh.size // own.schedule.stages, micro_batches.count_of(own)
-        return tracing.trace_step(model, given, own.engine, laid_out, devices, parts)
+        count, parts = own.mesh.size // own.schedule.stages, micro_batches.count_of(own)
+        return tracing.trace_step(model, given, own.engine, laid_out, count, parts)

@@ -240,15 +240,13 @@ class Session:
 
     def _needs_smaller_plan(self, given: Given, compiled: Compiled, is_first: bool) -> bool:
         """Raises if the step is over the memory limit, and no other plan can be made."""
-        limit, step = self.state.plan.memory_limit, compiled.name
-        if self.state.plan.options.fits_within:
-            return step in STEPS and self.state.save_memory(given, compiled.program, is_first)
-        needed = compiled.program.memory_bytes() if limit and step in STEPS else None
-        if not limit or needed is None:
+        plan, step = self.state.plan, compiled.name
+        is_limited = step in STEPS and (plan.memory_limit or plan.options.fits_within)
+        if not is_limited or (needed := compiled.program.memory_bytes()) is None:
             return False
-        if self.state.shrink(step, needed):
+        if self.state.shrink(given, compiled.program, is_first):
             return True
-        if needed > limit:
+        if (limit := plan.memory_limit) and needed > limit and not plan.options.fits_within:
             raise LayoutError(
                 f"a {step} step on {compiled.batch.rows} rows needs {show_bytes(needed)} per "
                 f"device, and the plan's memory_limit is {show_bytes(limit)}. Use a smaller batch, "

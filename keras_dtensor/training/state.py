@@ -9,22 +9,23 @@ import signal
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import keras
 
-from .. import _compat, backends, cluster
+from .. import _compat, backends
 from ..backends import pool
 from ..backends.protocols import Program
 from ..parallel import pipeline, planning, tensor
-from ..parallel.auto import distribution as automatic
-from ..parallel.auto.fitting import Fitter
-from ..parallel.auto.replanning import STEPS, Replanner, identity
+from ..parallel.auto.costing import blocks_of
+from ..parallel.auto.distribution import AutoParallel
+from ..parallel.auto.replanning import STEPS, Replanner
+from ..parallel.auto.saving import Saver
 from ..parallel.distributions import Distribution
 from ..planner.problem import Problem
 from ..sharding import LayoutError, Plan
-from ..sharding.hybrid import Sizes
+from ..sharding.records import layer_of
 from ..sharding.stages import Stages
 from ..variables import annotating, scopes
 from ..variables import variable as variables
@@ -78,8 +79,7 @@ class ModelState:
         self._splits: tuple[Distribution | None, tensor.Splits] = None, {}
         # Where a trace has cut the pipeline, under which distribution, and whether that is final.
         self._stages: tuple[Distribution | None, Stages, bool] = None, (), False
-        # What meets a `memory_limit` that a step was over, and for which model and options.
-        self._fitter: tuple[Hashable, Fitter] | None = None
+        self._saver = Saver()
         _states.add(self)
 
     @property
@@ -101,6 +101,12 @@ class ModelState:
         return replanner.policy(structure) if replanner else distribution
 
     def make_plan(self, structure: Structure, distribution: Distribution, whole: bool) -> Plan:
+        plan = self._as_asked(structure, distribution, whole)
+        fitter = self._saver.fitter(structure, distribution)
+        return fitter.applied(plan) if fitter else plan
+
+    def _as_asked(self, structure: Structure, distribution: Distribution, whole: bool) -> Plan:
+        """The plan without the options that a `memory_limit` has led to."""
         policy = self.policy(structure, distribution)
         whole = whole or policy is not distribution
         plan = planning.make_plan(structure, policy, self.engine, whole=whole, traced=self._traced)
@@ -108,9 +114,7 @@ class ModelState:
             plan = tensor.derived(plan, structure, self._splits[1])
         if self._stages[0] is distribution:
             plan = pipeline.staged(plan, structure, self._stages[1])
-        plan = plan.with_remat(self._blocks) if distribution._options().finds_remat else plan
-        fitter = self._fitter_of(structure, distribution)
-        return fitter.applied(plan) if fitter else plan
+        return plan.with_remat(self._blocks) if distribution._options().finds_remat else plan
 
     def place(self, structure: Structure, distribution: Distribution, whole: bool) -> bool:
         """Plan and move, and return whether anything changed. A refused plan changes nothing."""
@@ -155,7 +159,7 @@ class ModelState:
     def _find_blocks(self, given: Given, traced: Callable[[], Problem]) -> bool:
         """Find what to recompute, if that is asked for. Returns whether it was."""
         if is_due := self.distribution._options().finds_remat and given[0].name == "train":
-            self._blocks, graph = automatic.blocks_of(traced()), traced().graph
+            self._blocks, graph = blocks_of(traced()), traced().graph
             if graph.has_loops and not self._blocks:
                 warnings.warn(
                     "remat=True finds nothing to recompute, since it does not look inside a "
@@ -187,7 +191,7 @@ class ModelState:
     def replan(self, given: Given) -> bool:
         """Let an `AutoParallel` plan for this step, if that is due. Returns whether it has."""
         auto, step, arrays = self.distribution, given[0].name, given[2]
-        if not isinstance(auto, automatic.AutoParallel):
+        if not isinstance(auto, AutoParallel):
             return False
         replanner = self._replanner_of(auto) or Replanner(auto)
         if is_due := replanner.is_due(self.structure, step, arrays):
@@ -198,54 +202,35 @@ class ModelState:
             self._replanner = replanner
         return is_due
 
-    def shrink(self, step: str, needed: int) -> bool:
-        """Record a compiled step's memory. Returns whether that has led to a smaller plan."""
+    def shrink(self, given: Given, step: Program, is_first: bool) -> bool:
+        """Hold a compiled step against the memory limit. Returns whether the plan is now smaller.
+
+        The step `is_first` unless the last call has led to it.
+        """
+        memory = step.memory_bytes() or 0, step.temporary_bytes() or 0
+        if self.plan.options.fits_within:
+            return self._save_memory(given, memory, is_first)
         replanner = self._replanner_of(self.distribution)
-        if replanner is None or replanner.compiled(step, needed):
+        if replanner is None or replanner.compiled(given[0].name, *memory):
             return replanner is not None
         self.plan = dataclasses.replace(self.plan, estimate=replanner.estimate)
         return False
 
-    def save_memory(self, given: Given, step: Program, is_first: bool) -> bool:
-        """Choose leaner options if the compiled `step` is over the limit. Returns whether it was.
+    def _save_memory(self, given: Given, memory: tuple[int, int], is_first: bool) -> bool:
+        def asked() -> tuple[Plan, Problem]:
+            plan = self._as_asked(self.structure, self.distribution, self.whole)
+            return plan, self.trace_step(given, {layer_of(key) for key, _ in plan.outputs})
 
-        It `is_first` unless the last call has led to it.
-        """
-        profile, own = automatic.profile_for(None), self.plan.options.fits_within
-        own_figures = automatic.limit_of(own, profile, False, True), step.memory_bytes() or 0
-        limits, sizes = zip(*cluster.exchange("a step's memory", list(own_figures)), strict=True)
-        if (needed := max(sizes)) <= min(limits):
-            return False
-        earlier = self._fitter_of(self.structure, self.distribution)
-        if is_first or earlier is None:
-            self._fitter = None
-            asked = self.make_plan(self.structure, self.distribution, self.whole)
-            problem = self.trace_step(given, ())
-            earlier = Fitter(asked, problem, profile, min(limits), earlier)
-        self._fitter = None
         try:
-            chosen = earlier.smaller(needed, step.temporary_bytes() or 0)
+            return self._saver.compiled(self.structure, self.distribution, memory, asked, is_first)
         except LayoutError:
             self.give(self.distribution, self.whole)  # a smaller batch may need none of it
             raise
-        # Unlike processors may round a tie differently.
-        *others, offload = cluster.of_process_0("the options that save memory", list(chosen))
-        earlier.choose(Sizes._make([*others, tuple(offload)]))
-        self._fitter = self._purpose(self.structure, self.distribution), earlier
-        return True
-
-    @staticmethod
-    def _purpose(structure: Structure, distribution: Distribution) -> Hashable:
-        return distribution, distribution._options(), identity(structure)
-
-    def _fitter_of(self, structure: Structure, distribution: Distribution) -> Fitter | None:
-        is_valid = self._fitter and self._fitter[0] == self._purpose(structure, distribution)
-        return self._fitter[1] if self._fitter and is_valid else None
 
     def drop_parts(self) -> bool:
         """Plan again without micro-batches, if they were the planner's idea. Returns if it did."""
-        if fitter := self._fitter_of(self.structure, self.distribution):
-            return fitter.without_parts()
+        if fitter := self._saver.fitter(self.structure, self.distribution):
+            return fitter.without_parts() is not None
         replanner = self._replanner_of(self.distribution)
         return replanner is not None and replanner.without_parts()
 

@@ -15,6 +15,7 @@ from .. import _compat, backends, context
 from ..attention import Attentions
 from ..backends import progress
 from ..backends.aliases import Tensor
+from ..backends.blocks import Calls
 from ..backends.effects import Bypassed
 from ..backends.passes import placeholders
 from ..backends.passes.graph import Graph
@@ -26,6 +27,7 @@ from ..experts import Mixtures
 from ..lora.factored import Factoring
 from ..losses.placeholder import Heads
 from ..parallel import experts, planning
+from ..parallel.blocks import CallTags
 from ..planner.problem import Problem, Weight
 from ..sharding import Layout, Mesh
 from ..sharding.records import layer_of
@@ -69,13 +71,14 @@ def _trace_once(
     task, skeleton, arrays = given
     batch, structure = batch_of(arrays, _NOWHERE, ()), walk(model)
     marker, held = _Marker(laid_out), HeldUpdates(model)
+    calls = Calls()
     # The weights of each optimizer, by its id, and those whose gradients end the step's outputs.
     updated: dict[int, Sequence[keras.Variable]] = {}
     trained: list[keras.Variable] = []
 
     def function(inputs: Sequence[Tensor]) -> list[Tensor]:
         chain = [held, Captures(), marker, heads, attentions, Mixtures(engine), Documents(engine)]
-        chain.append(Factoring(structure.layers.values()))
+        chain += [Factoring(structure.layers.values()), CallTags(calls, structure, ())]
         with context.step(structure.layers, chain):
             result = task.function(skeleton.fill(inputs))
             outputs = trees.split(result, keras.ops.convert_to_tensor)[1]
@@ -124,7 +127,14 @@ def _trace_once(
         one.global_clipnorm or isinstance(one, keras.optimizers.LossScaleOptimizer)
         for one in structure.optimizers.values()
     )
-    return Problem(*about, {}, parts=parts, chunk_growth=heads.growth, updates_last=updates_last)
+    return Problem(
+        *about,
+        {},
+        parts=parts,
+        chunk_growth=heads.growth,
+        updates_last=updates_last,
+        blocks=len(calls.blocks(2).layers) or 1,
+    )
 
 
 class _Marker(Interceptor):

@@ -17,8 +17,8 @@ from keras_dtensor import attention, cluster
 from keras_dtensor.backends.xla import offload
 from keras_dtensor.backends.xla.micro_batches import schedule
 from keras_dtensor.backends.xla.pipelines import sharing
+from keras_dtensor.parallel.auto import saving
 from keras_dtensor.parallel.auto.fitting import Fitter
-from keras_dtensor.training import state
 
 from ..attention import kernels
 from ..support import ON_TENSORFLOW
@@ -253,11 +253,9 @@ MOVING = ("switch", "restore", "resume")
 def over_its_limit(seed: int):
     """The first step under a `memory_limit` is over it, and gets any of the leaner options."""
     limits, rng = itertools.chain([1], itertools.repeat(2**40)), random.Random(seed)
-    automatic = mock.Mock(wraps=state.automatic, AutoParallel=kd.AutoParallel)
-    automatic.limit_of = lambda *_: next(limits)
     with (
-        mock.patch.object(state, "automatic", automatic),
-        mock.patch.object(Fitter, "smaller", lambda own, *_: rng.choice(own._left or [own.sizes])),
+        mock.patch.object(saving, "limit_of", lambda *_: next(limits)),
+        mock.patch.object(Fitter, "_leaner", lambda own, *_: rng.choice(own._left or [own.sizes])),
     ):
         yield
 

@@ -3,6 +3,7 @@
 import csv
 import random
 import zlib
+from unittest import mock
 
 import keras
 import numpy as np
@@ -12,6 +13,7 @@ import tensorflow as tf
 import keras_dtensor as kd
 from keras_dtensor import cluster
 from keras_dtensor.backends.storage import transfer
+from keras_dtensor.parallel.auto import saving
 
 from ..support import (
     MESHES,
@@ -380,6 +382,23 @@ def test_an_automatic_plan_is_that_of_process_0_and_takes_rows_from_each():
     model.fit(kd.per_process(own[0]), own[1], 8, verbose=0, shuffle=False, distribution=auto)
     assert kd.plan(model).mesh.shape["model"] == 4
     assert_same_state(model, reference)
+
+
+@pytest.mark.engines("jax", "tf-xla")
+def test_the_least_of_the_processes_limits_is_met_by_offload():
+    def make():
+        blocks = (keras.layers.Dense(128, "tanh") for _ in range(24))
+        model = keras.Sequential([keras.Input((128,)), *blocks])
+        model.compile(keras.optimizers.SGD(0.1, 0.9), "mse")
+        return model
+
+    limit, x = 24 * 4 * 128**2, normal(8, 128)
+    with mock.patch.object(saving, "limit_of", lambda *_: limit if kd.client_id() else 2**40):
+        distribution = kd.DataParallel(memory_limit="auto")
+        model, _ = assert_fits_alike(make, distribution, x, x, batch_size=4)
+    plan = kd.plan(model)
+    assert plan.compiled.memory_bytes <= limit < plan.compiled.host_bytes
+    assert_same_everywhere(*model.get_weights())
 
 
 def test_one_process_alone_may_print_the_plan_and_read_what_is_replicated():

@@ -228,7 +228,7 @@ def test_a_model_trains_as_before_whether_it_has_begun_or_not():
 
 
 def test_auto_parallel_is_held_to_its_limit_by_the_compiler(monkeypatch):
-    from keras_dtensor.parallel.auto.distribution import Chooser
+    from keras_dtensor.parallel.auto.solving import Chooser
 
     def planned(limit):
         with kd.weightless():

@@ -8,6 +8,8 @@ from keras import layers
 
 import keras_dtensor as kd
 from keras_dtensor import backends
+from keras_dtensor.backends import pool
+from keras_dtensor.parallel.auto import devices
 
 from ..parallel.test_tiles import CLASSES, IDS, LABELS, LENGTH, ROWS, language_model
 from ..support import assert_close, assert_fits_like_stock, integers, normal
@@ -134,6 +136,49 @@ def test_the_ways_out_name_nothing_that_is_on():
     ways = str(error.value).split("Ways out:")[1]
     assert 'store the frozen weights in "bfloat16": saves about 96.0 MiB' in ways
     assert '"int4"' in ways and not re.search("adapters|mixed_bfloat16|rows", ways)
+
+
+@once
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"remat": "selective"}, {"micro_batches": 2}, {"remat": True, "offload": "optimizer"}],
+    ids=str,
+)
+def test_the_same_layouts_get_the_same_estimate_from_any_distribution(options):
+    with kd.weightless():
+        blocks = (layers.Dense(size, "gelu", False) for size in (1024, 512) * 6)
+        table, head = layers.Embedding(2**16, 512), layers.Dense(2**16, use_bias=False)
+        model = keras.Sequential([keras.Input((4096,), dtype="int32"), table, *blocks, head])
+    model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    batch = (keras.KerasTensor((32, 4096), "int32"),) * 2
+    by_layouts, by_sizes = (
+        kd.plan(model, distribution, batch, profile="h100").estimate
+        for distribution in (
+            kd.FullySharded(kd.Mesh({"batch": 4}), **options),
+            kd.HybridParallel(fsdp=4, devices=4, **options),
+        )
+    )
+    assert len({one.layer for one in by_layouts.collectives}) > 1  # the solver has followed them
+    assert by_layouts.memory_bytes == pytest.approx(by_sizes.memory_bytes, rel=0.02)
+    assert by_layouts.step_seconds == pytest.approx(by_sizes.step_seconds, rel=0.05)
+    assert by_layouts.memory_bytes < 8 * 4096 * 2**16 * 4  # a device's logits, which are tiled
+
+
+@once
+def test_options_that_the_host_has_room_for_are_preferred(monkeypatch):
+    with kd.weightless():
+        blocks = (layers.Dense(256, "tanh") for _ in range(32))
+        model = keras.Sequential([keras.Input((4096, 256)), *blocks])
+    model.compile("sgd", "mse")
+    batch = (keras.KerasTensor((4, 4096, 256)),) * 2
+    # With so fast a link, offload costs less than recomputing does.
+    profile = kd.DeviceProfile.named("cpu", offload_bandwidth=1e15)
+    monkeypatch.setattr(devices, "profile_for", lambda _: profile)
+    limit = int(0.6 * kd.plan(model, kd.DataParallel(), batch).estimate.memory_bytes)
+    assert kd.plan(model, kd.DataParallel(memory_limit=limit), batch).options.offload
+    monkeypatch.setattr(pool, "physical", lambda: 4096)
+    plan = kd.plan(model, kd.DataParallel(memory_limit=limit), batch)
+    assert not plan.options.offload and plan.estimate.memory_bytes <= limit
 
 
 @once

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 
-from ...planner import savings
-from ...planner.problem import Problem
-from ...planner.profiles import DeviceProfile
+from ...planner import savings, sizing
 from ...sharding import LayoutError, Plan, sites
+from ...sharding.estimate import Estimate
 from ...sharding.hybrid import Sizes
 from ...sharding.options import SELECTIVE
 from ...sharding.stages import Stage
-from . import distribution
-from .costing import nearest, sizing_of
+from .costing import Costing, nearest
 
 # How far the working memory's estimate is taken to err, for options that were not compiled.
 DOUBT = 1.15
@@ -28,23 +27,20 @@ class Fitter:
     """
 
     def __init__(
-        self,
-        plan: Plan,
-        problem: Problem,
-        profile: DeviceProfile,
-        limit: int,
-        earlier: Fitter | None = None,
+        self, plan: Plan, costing: Costing, limit: int, earlier: Fitter | None = None
     ) -> None:
-        self._problem, self._sizing, self.limit = problem, sizing_of(problem, profile), limit
+        self._plan, self._model, self.limit = plan, costing.model_for(plan), limit
         self._given = nearest(plan)
         self.sizes: Sizes = earlier.sizes if earlier else self._given
-        self._blocks: tuple[str, ...] = earlier._blocks if earlier else ()
+        # Only a train step has any, and it needs them still if another step now saves more.
+        self._marks: tuple[str, ...] = costing.load.marks or (earlier._marks if earlier else ())
+        self._estimate = functools.cache(self._explained)
         meshes = {type(p.layout.mesh) for p in plan.placements}
         is_placed = any(issubclass(x, sites.Site) and x is not Stage for x in meshes)
         # Inexact parts would change the numbers, so only the user may ask for them.
         may_cut = plan.options.exact_micro_batches
-        found = () if is_placed else savings.mixes(self._sizing, self._given, self.sizes, may_cut)
-        self._left = self._sizing.fastest_first(x for x in found if x != self.sizes)
+        found = () if is_placed else savings.mixes(self._model, self._given, self.sizes, may_cut)
+        self._left = sizing.fastest_first(self._model, (x for x in found if x != self.sizes))
         self._attempts = 0
 
     def applied(self, plan: Plan) -> Plan:
@@ -53,7 +49,7 @@ class Fitter:
         if sizes == self._given:
             return plan
         if sizes.remat and not self._given.remat:
-            plan = plan.with_remat(self._blocks)
+            plan = plan.with_remat(self._marks)
         options = dataclasses.replace(
             plan.options,
             selective_remat=sizes.remat == SELECTIVE,
@@ -62,29 +58,38 @@ class Fitter:
             offload=sizes.offload,
             saves_memory=True,
         )
-        estimate = self._sizing.estimate(sizes)
-        chosen = savings.chosen(self._sizing, self._given, sizes)
-        return dataclasses.replace(
-            plan, options=options, estimate=dataclasses.replace(estimate, savings=chosen)
-        )
+        return dataclasses.replace(plan, options=options, estimate=self._estimate(sizes))
 
-    def guess(self, doubt: float = 1) -> None:
-        """Choose by the estimate alone, if that is over `doubt` times the limit."""
-        memory = self._sizing.memory_bytes
-        if memory(self.sizes) > doubt * self.limit:
+    def _explained(self, sizes: Sizes) -> Estimate:
+        chosen = savings.chosen(self._model, self._given, sizes)
+        return dataclasses.replace(self._model.estimate(sizes), savings=chosen)
+
+    def best(self, checked: bool) -> Plan:
+        """Return the first plan to try, by the estimate alone.
+
+        If it will be `checked` by the compiler, that is the plan as it is, unless it is far too
+        large. Such a step is also slow to compile.
+        """
+        memory = self._model.memory_bytes
+        if memory(self.sizes) > (1 + checked) * self.limit:
             self._attempts += 1
             fitting = next((x for x in self._left if memory(x) <= self.limit), None)
-            self.choose(fitting or min([self.sizes, *self._left], key=memory))
+            self.sizes = fitting or min([self.sizes, *self._left], key=memory)
+        return self.applied(self._plan)
 
-    def smaller(self, needed: int, working: int) -> Sizes:
-        """Return the next options to try, since the compiler found that these `needed` too much.
+    def smaller(self, needed: int, working: int) -> Plan:
+        """Return the next plan to try, since the compiler found that the last `needed` too much.
 
-        Raises `LayoutError` if there are none.
+        Raises `LayoutError` if there is none.
         """
-        state = self._sizing.state_bytes
+        self.sizes = self._leaner(needed, working)
+        return self.applied(self._plan)
+
+    def _leaner(self, needed: int, working: int) -> Sizes:
+        state = self._model.state_bytes
 
         def work(sizes: Sizes) -> int:
-            return max(self._sizing.memory_bytes(sizes) - state(sizes), 1)
+            return max(self._model.memory_bytes(sizes) - state(sizes), 1)
 
         last, ratio = self.sizes, working / work(self.sizes)
         if not self._attempts:  # its error says little about those of very different options
@@ -108,25 +113,20 @@ class Fitter:
         fitting = (x for x in self._left if expected(x) <= self.limit)
         return smallest if self._attempts >= ATTEMPTS else next(fitting, smallest)
 
-    def choose(self, sizes: Sizes) -> None:
-        if sizes.remat and not self._blocks:
-            self._blocks = distribution.blocks_of(self._problem)
-        self.sizes = sizes
-
-    def without_parts(self) -> bool:
-        """Start again without micro-batches, if they were our idea. Returns whether they were."""
+    def without_parts(self) -> Plan | None:
+        """Start again without micro-batches, if they were our idea."""
         given = self._given
         if self.sizes.micro_batches == given.micro_batches:
-            return False
+            return None
         self.sizes = self.sizes._replace(micro_batches=given.micro_batches)
-        found = savings.mixes(self._sizing, given, self.sizes, may_cut=False)
-        self._left = self._sizing.fastest_first(x for x in found if x != self.sizes)
-        return True
+        found = savings.mixes(self._model, given, self.sizes, may_cut=False)
+        self._left = sizing.fastest_first(self._model, (x for x in found if x != self.sizes))
+        return self.applied(self._plan)
 
     def _refusal(self, smallest: Sizes, needed: int, is_compiled: bool) -> LayoutError:
         from ...planner import advice  # SciPy is slow to import
 
-        chosen = savings.chosen(self._sizing, self._given, smallest)
+        chosen = savings.chosen(self._model, self._given, smallest)
         options = f"with {' and '.join(one.option for one in chosen)}" if chosen else "as it is"
-        about = self._sizing, smallest, needed, self.limit, is_compiled
+        about = self._model, smallest, needed, self.limit, is_compiled
         return advice.refusal("the step does not fit", options, *about)

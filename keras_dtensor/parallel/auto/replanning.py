@@ -16,6 +16,8 @@ from ...variables.structure import Structure
 from ...variables.variable import shape_of
 from ..distributions import Distribution, Planned
 from . import distribution
+from .costing import Costing
+from .devices import host_limit
 from .distribution import AutoParallel
 from .sizes import Contest
 
@@ -60,18 +62,19 @@ class Replanner:
         self, structure: Structure, step: str, arrays: Sequence[Any], problem: Problem
     ) -> None:
         limit = min(cluster.exchange("the memory limit", self.auto._limit()))
-        chooser = Contest(self.auto, structure, problem, limit)
+        costing = Costing(problem, self.auto.profile, host_limit())
+        chooser = Contest(self.auto, structure, costing, limit)
         self._adopt(chooser.best(checked=problem.engine == "xla"))
         self._chooser, self._model = chooser, identity(structure)
         self._step, self._size = step, _size(arrays)
 
-    def compiled(self, step: str, needed: int) -> bool:
+    def compiled(self, step: str, needed: int, working: int) -> bool:
         """Record the compiled step's memory, and return whether a smaller plan was needed."""
         if step != self._step or self._chooser is None or self._plan is None:
             return False
         if needed > self._chooser.limit:
             try:
-                self._adopt(self._chooser.smaller(needed))
+                self._adopt(self._chooser.smaller(needed, working))
             except BaseException:
                 self._model = None
                 raise

@@ -1,61 +1,45 @@
-"""Lets the sizes of `HybridParallel` compete with the solver's layouts, and costs any such plan."""
+"""Lets the sizes of `HybridParallel` compete with the solver's layouts."""
 
 from __future__ import annotations
 
 import dataclasses
 import itertools
 
-from ...planner import savings
-from ...planner.problem import Problem
-from ...planner.profiles import DeviceProfile
+from ...planner import savings, sizing
 from ...sharding import LayoutError, Plan
-from ...sharding.decisions import HYBRID_DECIDERS
 from ...sharding.hybrid import Candidate, Sizes
 from ...variables import scopes
 from ...variables.structure import Structure
 from .. import pipeline, planning, tensor
 from ..hybrid import HybridParallel
-from . import distribution
-from .costing import nearest, sizing_of
-from .distribution import AutoParallel, Chooser
+from .costing import Costing, nearest
+from .distribution import AutoParallel
+from .solving import Chooser
 
 RUNNERS_UP = 4
 # Sizes win if they take less than this share of the time of the solver's layouts. On accelerators
-# they have gathers that run ahead and sums that overlap; the solver was tuned on CPUs.
+# their gathers and sums run beside the arithmetic, which no estimate counts. On CPUs they don't.
 ON_ACCELERATORS, ON_CPUS = 1.1, 0.8
 
 
-def completed(plan: Plan, structure: Structure, problem: Problem, remat: bool) -> Plan:
+def completed(plan: Plan, structure: Structure, costing: Costing, remat: bool) -> Plan:
     """Fill in what `plan` leaves to a trace: layouts, a pipeline's cuts, and recomputation."""
     if plan.options.finds_layouts:
-        plan = tensor.derived(plan, structure, tensor.splits(plan, problem, True))
+        plan = tensor.derived(plan, structure, tensor.splits(plan, costing.problem, True))
     if plan.options.finds_stages:
-        plan = pipeline.staged(plan, structure, pipeline.cut(plan, problem, remat))
-    return plan.with_remat(distribution.blocks_of(problem)) if remat else plan
-
-
-def estimated(plan: Plan, problem: Problem, profile: DeviceProfile) -> Plan:
-    """Add an estimate to a plan that the planner did not make.
-
-    The solver follows each weight's own layout, but knows only batch and tensor axes. The sizes
-    tell more nearly what `HybridParallel`'s own layouts hold on accelerators.
-    """
-    sizes = nearest(plan)
-    is_hybrid = all(p.decision.by in HYBRID_DECIDERS for p in plan.placements if p.role == "weight")
-    if (is_hybrid and profile.reduce_scatter) or sizes.pipeline * sizes.context * sizes.expert > 1:
-        estimate = sizing_of(problem, profile).estimate(sizes)
-        return dataclasses.replace(plan, estimate=estimate, compiled=None)
-    return distribution.estimated(plan, problem, profile)
+        plan = pipeline.staged(plan, structure, pipeline.cut(plan, costing.problem, remat))
+    return plan.with_remat(costing.load.marks) if remat else plan
 
 
 class Contest:
     """Makes plans for one step, as `Chooser` does, from the solver or from the best sizes."""
 
     def __init__(
-        self, auto: AutoParallel, structure: Structure, problem: Problem, limit: int
+        self, auto: AutoParallel, structure: Structure, costing: Costing, limit: int
     ) -> None:
-        self._auto, self._structure, self._problem, self.limit = auto, structure, problem, limit
-        self._solver = Chooser(auto, structure, problem, limit)
+        self._auto, self._structure, self._costing, self.limit = auto, structure, costing, limit
+        self._problem, self._solver = costing.problem, Chooser(auto, structure, costing, limit)
+        model = self._model = costing.by_sizes
         self._options = options = auto._options()
         self._ranked: list[Sizes] = []
         # The sizes that were last given out, if they were, and the solver's latest plan.
@@ -64,15 +48,14 @@ class Contest:
         # By how much the compiler has found the sizes' memory above its estimate.
         self._excess = 1.0
         if self._is_free():
-            self._sizing = sizing_of(problem, auto.profile)
             keywords = options.keywords()
             given = Sizes(**{name: keywords[name] for name in savings.MEANS})
             # Inexact parts would change the numbers, so only the user may ask for them.
-            self._ranked = self._sizing.ranked(auto.mesh.size, given, options.exact_micro_batches)
+            self._ranked = sizing.ranked(model, auto.mesh.size, given, options.exact_micro_batches)
             if not self._fitting():  # only then are tiles and offload worth the search
                 leanest = (x for x in self._ranked if x.remat is True and x.data == 1)
-                found = (y for x in leanest for y in savings.beside(self._sizing, given, x))
-                self._ranked = self._sizing.fastest_first(dict.fromkeys([*self._ranked, *found]))
+                found = (y for x in leanest for y in savings.beside(model, given, x))
+                self._ranked = sizing.fastest_first(model, dict.fromkeys([*self._ranked, *found]))
 
     def _is_free(self) -> bool:
         auto, model = self._auto, self._structure.layers["."]
@@ -88,7 +71,7 @@ class Contest:
             self._solved = self._solver.fitting(checked)
         return self._winner()
 
-    def smaller(self, needed: int) -> Plan:
+    def smaller(self, needed: int, working: int) -> Plan:
         """The next plan to try, since the compiler says that the last one `needed` too much."""
         if self._last:
             self._excess = max(self._excess, needed / self._last.memory_bytes)
@@ -113,7 +96,9 @@ class Contest:
     def _fitting(self) -> list[Candidate]:
         if not self._ranked:
             return []
-        found = self._sizing.fitting(self._ranked, lambda size: size * self._excess <= self.limit)
+        found = sizing.fitting(
+            self._model, self._ranked, lambda size: size * self._excess <= self.limit
+        )
         return list(itertools.islice(found, RUNNERS_UP + 1))
 
     def _winner(self) -> Plan:
@@ -127,15 +112,12 @@ class Contest:
         self._last, sizes = fitting[0], fitting[0].sizes
         hybrid = HybridParallel(**self._options.keywords() | sizes._asdict(), devices=sizes.devices)
         plan = planning.make_plan(self._structure, hybrid, self._problem.engine)
-        plan = completed(plan, self._structure, self._problem, bool(sizes.remat))
-        estimate = self._sizing.estimate(sizes)
+        plan = completed(plan, self._structure, self._costing, bool(sizes.remat))
+        estimate = self._model.estimate(sizes)
         return self._told(dataclasses.replace(plan, estimate=estimate, memory_limit=self.limit))
 
     def _from_solver(self, plan: Plan) -> Plan:
         self._last, self._solved = None, plan
-        if self._options.finds_remat:
-            plan = plan.with_remat(distribution.blocks_of(self._problem))
-            plan = distribution.estimated(plan, self._problem, self._auto.profile)
         return self._told(plan)
 
     def _told(self, plan: Plan) -> Plan:
