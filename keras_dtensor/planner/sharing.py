@@ -173,7 +173,8 @@ class BySizes:
             send("collective-permute", ["context"], 2 * own * (ring - 1), work.sums * ring)
         send("all-gather", ["context"], work.keys * tokens * sizes.context, work.sums)
 
-        trips = 2 + 3 * load.trains + 2 * (passes - 2 + again)
+        # The experts end their block, so recomputing it does not need their results.
+        trips = 2 + 3 * load.trains + 2 * again
         sent = work.dispatched * tokens * trips * sizes.expert
         send("all-to-all", ["expert"], sent, work.dispatches * trips)
 
