@@ -34,6 +34,9 @@ marks.kills := kills
 marks.rehearsal := rehearsal
 marks.sweep := sweep
 marks.plain := not (examples or hosts or kills or sweep or backbones or gpu or cuda or rehearsal or inside_job)
+# All the plain tests in one process would fill 18 GB on TensorFlow, so `test-all` takes thirds.
+$(foreach third,a-d e-p q-z,$(eval marks.$(third) := $(marks.plain)) \
+	$(eval options.$(third) := --ignore-glob 'tests/[!$(third)]*'))
 environment.cuda := JAX_PLATFORMS=cpu PYTHONPATH=$(abspath $(CUDA))
 options.examples := --timeout 3000
 options.rehearsal := --timeout 3000
@@ -56,7 +59,7 @@ test: $(VENV)/.dev
 
 # Two at once, since some tests start several processes and hold them to time limits.
 test-all: $(VENV)/.benchmarks $(CUDA)/.done $(TRL)/.done
-	$(call run,2,plain hosts examples sweep backbones kills cuda rehearsal)
+	$(call run,2,a-d e-p q-z hosts examples sweep backbones kills cuda rehearsal)
 
 test-drawn: $(VENV)/.dev $(CUDA)/.done $(TRANSFORMERS)/.done
 	$(call run,2,examples plain hosts cuda sweep,drawn and not core)
