@@ -1,6 +1,8 @@
 """Users' functions under `jit`, `tf.function` and their kin, whose traces the frameworks keep."""
 
 import functools
+import gc
+import weakref
 
 import keras
 import numpy as np
@@ -192,3 +194,22 @@ def test_tracing_again_has_a_bound(remat):
     model = mlp(middle=[layers.Lambda(call, lambda shape: shape)])
     with pytest.raises(kd.EngineError, match="was traced 10 times"):
         model.train_on_batch(normal(4, 8), normal(4, 4), distribution=kd.DataParallel(remat=remat))
+
+
+@pytest.mark.engines("tf-xla", "tf-dtensor")
+def test_a_steps_graph_goes_with_its_model_even_with_a_custom_gradient():
+    graphs = []
+
+    @ops.custom_gradient
+    def squared(x):
+        graphs.append(weakref.ref(x.graph))
+        return x * x, lambda *given, upstream=None: 2 * x * (given[0] if given else upstream)
+
+    stack = [layers.Dense(4), layers.Lambda(squared, (4,))]
+    model = keras.Sequential([keras.Input((4,)), *stack])
+    model.compile("sgd", "mse")
+    model.fit(normal(8, 4), normal(8, 4), verbose=0, distribution=kd.DataParallel())
+    step = graphs[-1]
+    del model, stack
+    gc.collect()
+    assert step() is None

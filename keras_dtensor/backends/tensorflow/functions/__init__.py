@@ -2,6 +2,7 @@
 
 A step's traces hold its marks and its proxy variables, so they are cached apart, and go with it.
 Other traces are dropped once they capture a `tf.Variable` that no longer holds a variable's value.
+A step's custom gradients go with it too. TensorFlow would keep them, and so its graph, for ever.
 """
 
 from __future__ import annotations
@@ -26,8 +27,11 @@ _outdated_handles = 0
 
 
 class _Caches(threading.local):
-    # Inside `own_traces`, the cache that takes the place of each function's own.
-    replacing: dict[Any, Any] | None = None
+    def __init__(self) -> None:
+        # Inside `own_traces`, the cache that takes the place of each function's own.
+        self.replacing: dict[Any, Any] | None = None
+        # The names of the custom gradients that steps have registered since the outermost began.
+        self.gradients: list[str] = []
 
 
 _caches = _Caches()
@@ -40,6 +44,8 @@ def own_traces() -> Iterator[None]:
         yield
     finally:
         _caches.replacing = outer
+        while outer is None and _caches.gradients:
+            _compat.forget_gradient(_caches.gradients.pop())
 
 
 def outdate(variable: tf.Variable) -> tf.Variable:
@@ -93,4 +99,18 @@ def _vectorizer(stock: Function) -> Function:
     return vectorize
 
 
-PATCHES = Patch(*_compat.FIND_TRACE, _finder), Patch(*_compat.VECTORIZE, _vectorizer)
+def _registrar(stock: Function) -> Function:
+    def register(registration: Any, gradient: Function) -> Any:
+        is_in_step = tracing.current is not None and _caches.replacing is not None
+        if is_in_step and (name := _compat.custom_gradient_name(registration)):
+            _caches.gradients.append(name)
+        return stock(registration, gradient)
+
+    return register
+
+
+PATCHES = (
+    Patch(*_compat.FIND_TRACE, _finder),
+    Patch(*_compat.VECTORIZE, _vectorizer),
+    Patch(*_compat.REGISTER_GRADIENT, _registrar),
+)
