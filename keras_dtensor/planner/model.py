@@ -187,12 +187,9 @@ class CostModel:
     def _activations(
         self, sizes: Sizes, work: Work, ends: np.ndarray, virtual: np.ndarray
     ) -> np.ndarray:
-        parts, stages, growth = (
-            self.load.parts(sizes),
-            sizes.pipeline,
-            self.load.problem.chunk_growth,
-        )
-        share, tensor = self.load.share_of_tokens(sizes) / parts, self._sharing.tensor(sizes)
+        load = self.load
+        parts, stages, growth = load.parts(sizes), sizes.pipeline, load.problem.chunk_growth
+        share, tensor = load.share_of_tokens(sizes) / parts, self._sharing.tensor(sizes)
 
         def split(extent: int) -> float:
             count = tensor if sizes.sequence_parallel else parts_of(extent, tensor)
@@ -208,17 +205,14 @@ class CostModel:
         alive = np.maximum(alive - (upto - own)[virtual], 0) + ((in_flight - 1) * own)[virtual]
         if options.ACTIVATIONS in sizes.offload:
             before = np.cumsum(kept)[np.maximum(work.segments - 1, 0)] - (upto - own)[virtual]
-            away = (
-                before
-                + ((in_flight - 1) * own)[virtual]
-                - 2 * kept.sum() / self.load.problem.blocks
-            )
+            at_hand = _AT_HAND * kept.sum() / load.problem.blocks
+            away = before + ((in_flight - 1) * own)[virtual] - at_hand
             alive = np.maximum(alive - np.maximum(away, 0), 0)
         if sizes.tile_tokens and sizes.remat is True:  # what enters and leaves the tiles' loops
-            alive += 4 * self.load.width / split(NONE)
+            alive += 4 * load.width / split(NONE)
         if sizes.sequence_parallel and tensor > 1:
             # A product's whole input and result. A recomputed block also keeps its whole inputs.
-            alive += (3 + 2 * (sizes.remat is True)) * self.load.width
+            alive += (3 + 2 * (sizes.remat is True)) * load.width
         alive += 3 * work.dispatched / max(work.dispatches, 1)  # in the experts' loop
         return alive * share
 

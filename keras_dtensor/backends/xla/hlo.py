@@ -85,6 +85,8 @@ def sent_by(
     for operand in operands:
         # Collectives that were combined have the name of only one.
         layer = _layer(found if len(operands) == 1 else operand, known)
+        if layer is None and op == "all-gather":  # as of a head's kernel, for the fused loss
+            layer = _layer(operand, known)
         for kind, bits, form, shape in _ARRAY.findall(operand[3]):
             size = math.prod(map(int, filter(None, shape.split(",")))) * int(bits or 8) // 8
             dtype = _KINDS.get(kind, kind) + bits + (f"_{form}" if form else "")
