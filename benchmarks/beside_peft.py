@@ -39,7 +39,8 @@ def ours(depths):
         loss, ends = kd.losses.SparseCategoricalCrossentropy(from_logits=True), []
         model.compile(keras.optimizers.AdamW(1e-4), loss, weighted_metrics=[])
         clock = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: ends.append(time.time()))
-        losses = model.fit(x, y, 1, weights, epochs=3, verbose=0, callbacks=[clock]).history["loss"]
+        run = {"sample_weight": weights, "epochs": 3, "verbose": 0, "callbacks": [clock]}
+        losses = keras.Model.fit(model, x, y, 1, **run).history["loss"]  # KerasHub's needs Grain
         require(np.isfinite(losses).all(), "the loss is not finite")
         kernels = {call.kernel for call in kd.plan(model).compiled.attention}
         require(TOY or kernels == {"fused"}, "attention is not fused")

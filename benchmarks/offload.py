@@ -30,7 +30,8 @@ def step(offload):
     ids = np.random.default_rng(0).integers(0, SIZES[0], (2 * BATCH[0], BATCH[1]), "int32")
     clock = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: ends.append(time.time()))
     run = {"epochs": 3, "verbose": 0, "shuffle": False, "callbacks": [clock]}
-    history = model.fit({"token_ids": ids, "padding_mask": ids >= 0}, ids, BATCH[0], **run).history
+    x = {"token_ids": ids, "padding_mask": ids >= 0}
+    history = keras.Model.fit(model, x, ids, BATCH[0], **run).history  # KerasHub's needs Grain
     compiled = kd.plan(model).compiled
     require(bool(compiled.host_bytes) == bool(offload), "the state is not where it was asked for")
     peak = peak_device_bytes() / compiled.memory_bytes

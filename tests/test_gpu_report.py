@@ -40,7 +40,8 @@ def bare_python(folder):
     venv.create(folder, symlinks=True)
     site = pathlib.Path(sysconfig.get_path("purelib", vars={"base": folder}))
     path = [*sys.path, *(str(pathlib.Path(sys.prefix, name)) for name in ("transformers", "cuda"))]
-    waiting, seen = IMAGE.split(), set()
+    # Some releases of transformers' companions need pydantic, but the wheels must bring their own.
+    waiting, seen = IMAGE.split(), {"pydantic"}
     while waiting:
         if (name := canonicalize_name(waiting.pop())) not in seen:
             seen.add(name)
@@ -50,7 +51,7 @@ def bare_python(folder):
                     (site / top).symlink_to(package.locate_file(top))
             needs = map(Requirement, package.requires or ())
             waiting += [x.name for x in needs if not x.marker or x.marker.evaluate({"extra": ""})]
-    assert seen.isdisjoint({"keras", "tensorflow", "pydantic", "grain"})
+    assert seen.isdisjoint({"keras", "tensorflow", "grain"})
     return folder / "bin" / "python"
 
 
