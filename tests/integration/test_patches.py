@@ -147,8 +147,8 @@ def test_a_feature_is_patched_from_its_first_use_until_shutdown():
         model.predict(x, verbose=0), model.get_weights()
         assert changed() == rows()
         theirs = {name for o, name in changed() if "tensorflow" in str(o) and "keras" not in str(o)}
-        # Of its ops only `@`, by which attention may be written.
-        assert theirs <= {"_maybe_define_function", "_pfor_impl", "__matmul__"}
+        # Of its ops only `@`, by which attention may be written. `__call__` registers a gradient.
+        assert theirs <= {"_maybe_define_function", "_pfor_impl", "__matmul__", "__call__"}
 
         kd.relayout(x, kd.Layout(("batch", None), kd.Mesh({"batch": 2})))
         assert changed() == rows(patching.TENSORS) != rows()
