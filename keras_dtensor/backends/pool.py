@@ -36,7 +36,8 @@ def physical() -> int:
 
 def pinnable() -> int:
     """Return the bytes of this host's memory that offloaded arrays may take."""
-    return min(physical(), int(os.environ.get(PINNED) or physical()) * 2**30)
+    allowed = os.environ.get(PINNED)
+    return min(physical(), int(allowed) * 2**30) if allowed else physical()
 
 
 def fraction() -> float:

@@ -74,7 +74,7 @@ def _of_state(model: CostModel, sizes: Sizes) -> Iterator[tuple[str, float]]:
 
 def _of_batch(model: CostModel, sizes: Sizes) -> Iterator[tuple[str, float]]:
     activations, load = model.memory(sizes)[ACTIVATIONS], model.load
-    rows = load.problem.rows or 1
+    rows = load.rows
     if rows >= 2 * sizes.rows * sizes.micro_batches:
         yield f"take {rows // 2} rows in a batch, and not {rows}", activations / 2
     if load.length > 1:

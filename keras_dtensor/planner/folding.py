@@ -33,6 +33,15 @@ class Spans:
         self.ends.append(max(start, end))
 
 
+def during(
+    starts: np.ndarray, ends: np.ndarray | int, sizes: np.ndarray | float, count: int
+) -> np.ndarray:
+    """Sum, for each of `count` moments, the `sizes` that are held then. Both ends are included."""
+    starts, ends, sizes = np.broadcast_arrays(starts, ends, sizes)
+    taken, freed = (np.bincount(at, sizes, count + 2)[:count] for at in (starts, ends + 1))
+    return np.cumsum(taken - freed)
+
+
 @dataclass(eq=False)
 class Unit:
     """Nodes that are decided alike. A unit with a `twin` is split as that one is.

@@ -17,6 +17,7 @@ from ..backends.passes.remat import PREFETCH
 from ..sharding import options
 from ..sharding.estimate import Estimate
 from ..sharding.hybrid import Sizes
+from .folding import during
 from .profiles import DeviceProfile
 from .sharing import ByLayouts, BySizes, Shards
 from .workload import NONE, VOCABULARY, Work, Workload, parts_of
@@ -146,7 +147,7 @@ class CostModel:
             if stages > 1:  # a virtual stage makes all its gradients before it accumulates them
                 summed += np.bincount(np.searchsorted(ends, w.first), gradients, len(ends))[virtual]
         else:
-            summed = _during(work.finished, len(virtual), gradients, len(virtual))
+            summed = during(work.finished, len(virtual), gradients, len(virtual))
         if not self.profile.reduce_scatter and stages == 1:
             summed = summed + self._unsummed(sizes, work, shards)
 
@@ -181,8 +182,8 @@ class CostModel:
         counted = trained / shards.gradient * (self.load.parts(sizes) == 1)
         # Split gradients are not combined into one sum, so only a recomputation makes them wait.
         due = work.finished if is_split.any() and not sizes.remat else work.deadlines
-        copies = _during(due, due, whole * (sizes.rows > 1), count)
-        return _during(work.finished, due, whole - counted, count) + copies
+        copies = during(due, due, whole * (sizes.rows > 1), count)
+        return during(work.finished, due, whole - counted, count) + copies
 
     def _activations(
         self, sizes: Sizes, work: Work, ends: np.ndarray, virtual: np.ndarray
@@ -225,14 +226,14 @@ class CostModel:
         is_new = (np.diff(numbers, prepend=-1) != 0) | (w.is_trained[numbers] > 0)
         ahead = PREFETCH if self.profile.reduce_scatter else 0
         starts = times[np.maximum(np.arange(len(times)) - ahead, 0)]
-        gathered = _during(starts, times, copies[numbers] * is_new, count)
+        gathered = during(starts, times, copies[numbers] * is_new, count)
         if not self.profile.reduce_scatter:
             return gathered
         made = np.flatnonzero((copies > 0) & (work.finished < count))
         made = made[np.argsort(work.finished[made])]
         later = np.minimum(np.arange(len(made)) + PREFETCH, len(made) - 1)
         finished = work.finished[made]
-        return gathered + _during(finished, finished[later], (w.bytes / shards.in_use)[made], count)
+        return gathered + during(finished, finished[later], (w.bytes / shards.in_use)[made], count)
 
 
 def _copies(work: Work) -> np.ndarray:
@@ -240,17 +241,8 @@ def _copies(work: Work) -> np.ndarray:
     count, total = len(work.segments), np.zeros(len(work.segments))
     for size, spans in work.solution.copies if work.solution else ():
         assert spans is not None
-        total += _during(np.array(spans.starts) // 2, np.array(spans.ends) // 2, size, count)
+        total += during(np.array(spans.starts) // 2, np.array(spans.ends) // 2, size, count)
     return total
-
-
-def _during(
-    starts: np.ndarray, ends: np.ndarray | int, sizes: np.ndarray | float, count: int
-) -> np.ndarray:
-    """Sum, for each of `count` nodes, the `sizes` that are held then. Both ends are included."""
-    starts, ends, sizes = np.broadcast_arrays(starts, ends, sizes)
-    taken, freed = (np.bincount(at, sizes, count + 2)[:count] for at in (starts, ends + 1))
-    return np.cumsum(taken - freed)
 
 
 def _too_few_rows(rows: int | None, parts: int) -> tuple[str, ...]:

@@ -51,6 +51,11 @@ def choices(nodes: Sequence[Node]) -> list[tuple[str, ...]]:
     return [tuple(part) for part in (names[: len(names) // 2], names) if part]
 
 
+def all_marks(nodes: Sequence[Node]) -> tuple[str, ...]:
+    """Marks between which the whole model is recomputed, if it has any."""
+    return next(reversed(choices(nodes)), ())
+
+
 def _activations(forward: Sequence[Node]) -> set[Value]:
     """Return the values that have the batch's rows.
 

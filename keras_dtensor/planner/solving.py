@@ -14,7 +14,7 @@ from ..sharding import Axes
 from . import anchors
 from .costs import Costs, Held
 from .dataflow import Node
-from .folding import Spans, Unit
+from .folding import Spans, Unit, during
 from .links import Transfer
 from .options import Option
 from .problem import Grid, Storage
@@ -188,9 +188,8 @@ class _Memory:
         return np.bincount(self._kinds[alive], minlength=self._sizes.shape[0]) @ self._sizes
 
     def peak(self, values: np.ndarray) -> tuple[int, float]:
-        sizes, length = (self._sizes @ values)[self._kinds], self._duration + 2
-        taken, freed = (np.bincount(at, sizes, length) for at in (self._starts, self._ends + 1))
-        totals = np.cumsum(taken - freed)
+        sizes = (self._sizes @ values)[self._kinds]
+        totals = during(self._starts, self._ends, sizes, self._duration + 2)
         return int(totals.argmax()), float(totals.max())
 
 

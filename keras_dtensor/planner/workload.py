@@ -286,7 +286,7 @@ class Workload:
     @functools.cached_property
     def marks(self) -> tuple[str, ...]:
         """The layers' calls between which the whole model can be recomputed."""
-        return next(reversed(recomputing.choices(self.nodes)), ())
+        return recomputing.all_marks(self.nodes)
 
     def _work(self, recomputes: bool | str) -> Work:
         if not recomputes or not self.marks:

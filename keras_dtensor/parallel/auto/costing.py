@@ -91,7 +91,7 @@ def blocks_of(problem: Problem) -> tuple[str, ...]:
     from ...planner import dataflow, recomputing
 
     nodes = dataflow.follow(problem, dataflow.live_ops(problem), (), False)
-    return next(reversed(recomputing.choices(nodes)), ())
+    return recomputing.all_marks(nodes)
 
 
 def constrained(problem: Problem, plan: Plan, fixed: Iterable[Placement]) -> Problem:

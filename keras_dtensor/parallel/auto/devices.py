@@ -17,10 +17,9 @@ def limit_of(
 
     If the step `runs_here`, a profile can't promise more than these devices have.
     """
-    backend = backends.current()
     named = profile.memory if is_named else None
     own = given if isinstance(given, int) else None
-    device = backend.device_memory() if runs_here else None
+    device = backends.current().device_memory() if runs_here else None
     if own and device and own > device:
         warnings.warn(
             f"memory_limit is {show_bytes(own)}, but a device offers only "
@@ -31,12 +30,16 @@ def limit_of(
     least = min(filter(None, (named, device)), default=None)
     if found := own or least or profile.memory:
         return found
-    return pool.physical() * cluster.size() // backend.device_count()
+    return _per_device(pool.physical())
 
 
 def host_limit() -> int:
     """Return the host memory that each of this process's devices may offload to."""
-    return pool.pinnable() * cluster.size() // backends.current().device_count()
+    return _per_device(pool.pinnable())
+
+
+def _per_device(host_bytes: int) -> int:
+    return host_bytes * cluster.size() // backends.current().device_count()
 
 
 def profile_for(given: DeviceProfile | str | None) -> DeviceProfile:
